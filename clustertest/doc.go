@@ -1,0 +1,37 @@
+// Package clustertest runs a Redis Cluster inside the test process.
+//
+// Each node listens on a loopback port, owns a share of the slots, and answers
+// CROSSSLOT, MOVED, ASK and TRYAGAIN as Redis 7 does, in RESP2 or RESP3. The
+// commands themselves are run by miniredis. A cluster starts in about a
+// millisecond and needs no server binary:
+//
+//	cluster := clustertest.Run(t, 3)
+//	rdb := redis.NewClusterClient(&redis.ClusterOptions{Addrs: cluster.Addrs()})
+//
+// A node is named by its index in [Cluster.Addrs], and [Cluster.NodeOf] tells
+// which one owns a key.
+//
+// # Resharding
+//
+// [Cluster.MoveSlot] hands a slot over in one step, and [Cluster.AddPrimary]
+// makes somewhere new to hand it to. [Cluster.BeginMigration] and
+// [Cluster.MigrateKeys] hold a slot half-way, where clients meet ASK and
+// TRYAGAIN. All are safe while clients are busy: no write is lost.
+//
+// # Faults
+//
+// [Cluster.Stop] makes a node refuse connections, [Cluster.Freeze] makes it
+// hang, and [Cluster.Delay] makes it slow. [Cluster.CommandCount] and
+// [Cluster.ErrorCount] tell what a client made a node do.
+//
+// # Differences from real servers
+//
+//   - TTLs run down only by [Cluster.FastForward].
+//   - There are no replicas, failovers, ACLs or TLS, and no node is ever marked
+//     as failed.
+//   - A command that miniredis lacks is an unknown command.
+//   - ASKING, CLUSTER, READONLY, READWRITE, SELECT and SCRIPT FLUSH are refused
+//     inside MULTI.
+//   - One command runs at a time in the whole cluster, so it is no use for
+//     benchmarks.
+package clustertest

@@ -1,0 +1,63 @@
+package clustertest
+
+import (
+	"fmt"
+	"time"
+)
+
+// Stop cuts a node's connections and makes it refuse new ones. The node keeps
+// its slots and keys, and drops the commands that it has not yet run. Stopping
+// a stopped node does nothing.
+func (c *Cluster) Stop(node int) error { return c.changeNode(node, stopNode) }
+
+func stopNode(n *node) error {
+	n.stop()
+	return nil
+}
+
+// Restart brings a stopped node back at the same address, with its keys and an
+// empty script cache. It is an error if the node is running.
+func (c *Cluster) Restart(node int) error { return c.changeNode(node, c.restartNode) }
+
+func (c *Cluster) restartNode(n *node) error {
+	if n.listener != nil {
+		return fmt.Errorf("node %d is running; stop it first", n.index)
+	}
+	clear(n.scripts)
+	return c.listen(n)
+}
+
+// Freeze hangs a node, as SIGSTOP would: it accepts connections and bytes, and
+// runs and answers nothing until [Cluster.Resume]. It is an error if the node
+// is stopped.
+func (c *Cluster) Freeze(node int) error { return c.setFrozen(node, true) }
+
+// Resume ends a freeze. The node runs what it received meanwhile, even from
+// clients that have given up and gone. It is an error if the node is stopped.
+func (c *Cluster) Resume(node int) error { return c.setFrozen(node, false) }
+
+func (c *Cluster) setFrozen(index int, frozen bool) error {
+	return c.changeNode(index, func(n *node) error {
+		if n.listener == nil {
+			return fmt.Errorf("node %d is stopped", index)
+		}
+		n.frozen = frozen
+		return nil
+	})
+}
+
+// Delay makes what is sent to a node from now on take d to arrive. A round
+// trip therefore takes d longer, however many commands it carries. Zero ends
+// the delay.
+func (c *Cluster) Delay(node int, d time.Duration) error {
+	return c.change(func() error {
+		if err := c.checkNode(node); err != nil {
+			return err
+		}
+		if d < 0 {
+			return fmt.Errorf("negative delay %v", d)
+		}
+		c.nodes[node].delay.Store(int64(d))
+		return nil
+	})
+}

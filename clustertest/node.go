@@ -1,0 +1,81 @@
+package clustertest
+
+import (
+	"fmt"
+	"net"
+	"sync/atomic"
+	"time"
+)
+
+// A node is one primary. Cluster.mu guards the fields that are not atomic.
+type node struct {
+	index    int
+	addr     *net.TCPAddr
+	listener net.Listener // nil while stopped
+	sessions map[*session]struct{}
+	frozen   bool
+	delay    atomic.Int64 // a time.Duration
+
+	scripts  map[string]bool // by SHA-1, the scripts that this node has been sent
+	commands map[string]int  // by upper-case name
+	errors   map[string]int  // by code
+}
+
+func newNode(index int) *node {
+	return &node{
+		index:    index,
+		addr:     &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)},
+		sessions: map[*session]struct{}{},
+		scripts:  map[string]bool{},
+		commands: map[string]int{},
+		errors:   map[string]int{},
+	}
+}
+
+func (n *node) id() string { return fmt.Sprintf("%040x", n.index+1) }
+
+// stop closes the listener and every connection. Commands that were received
+// and have not run yet never will.
+func (n *node) stop() {
+	if n.listener != nil {
+		_ = n.listener.Close()
+	}
+	n.listener, n.frozen = nil, false
+	for s := range n.sessions {
+		s.cut()
+	}
+}
+
+// listen starts serving n, on the port it had before if it had one.
+func (c *Cluster) listen(n *node) error {
+	listener, err := net.ListenTCP("tcp", n.addr)
+	if err != nil {
+		return fmt.Errorf("start node %d: %w", n.index, err)
+	}
+	n.listener, n.addr = listener, listener.Addr().(*net.TCPAddr)
+	c.goroutines.Go(func() {
+		for c.accept(n, listener) {
+		}
+	})
+	return nil
+}
+
+// accept starts a session for the next connection. It reports whether the
+// listener is still n's.
+func (c *Cluster) accept(n *node, listener net.Listener) bool {
+	conn, err := listener.Accept()
+	c.mu.Lock()
+	current := n.listener == listener
+	if err == nil && current {
+		c.startSession(n, conn)
+	}
+	c.mu.Unlock()
+
+	switch {
+	case err == nil && !current:
+		_ = conn.Close()
+	case err != nil && current:
+		time.Sleep(time.Millisecond) // out of file descriptors, which may pass
+	}
+	return current
+}

@@ -1,0 +1,93 @@
+package clustertest
+
+import (
+	"strings"
+	"sync"
+)
+
+const (
+	// sendThreshold is how many bytes of replies are worth a system call while
+	// more commands are waiting.
+	sendThreshold = 64 << 10
+	// headLength is enough of a reply to tell its kind and its error code.
+	headLength = 32
+)
+
+// An outbox holds replies until they are sent. Writing to it never blocks, so
+// a client that does not read cannot hold up the cluster.
+type outbox struct {
+	ready chan struct{} // holds a token when take should be called
+
+	mu      sync.Mutex
+	pending []byte
+	head    []byte // the start of what was written since beginReply
+	corked  bool   // more replies are likely to follow at once
+	ended   bool
+}
+
+func (out *outbox) Write(p []byte) (int, error) {
+	out.mu.Lock()
+	defer out.mu.Unlock()
+	out.pending = append(out.pending, p...)
+	out.head = append(out.head, p[:min(len(p), headLength-len(out.head))]...)
+	if !out.corked || len(out.pending) >= sendThreshold {
+		notify(out.ready)
+	}
+	return len(p), nil
+}
+
+// beginReply marks the start of a reply, and holds replies back until release.
+func (out *outbox) beginReply() {
+	out.mu.Lock()
+	defer out.mu.Unlock()
+	out.corked, out.head = true, out.head[:0]
+}
+
+// errorCode returns the first word of the reply since beginReply, or "" if that
+// is not an error.
+func (out *outbox) errorCode() string {
+	out.mu.Lock()
+	defer out.mu.Unlock()
+	if len(out.head) == 0 || out.head[0] != '-' {
+		return ""
+	}
+	code, _, _ := strings.Cut(string(out.head[1:]), " ")
+	return strings.TrimSpace(code)
+}
+
+func (out *outbox) release() {
+	out.mu.Lock()
+	defer out.mu.Unlock()
+	out.corked = false
+	if len(out.pending) > 0 {
+		notify(out.ready)
+	}
+}
+
+func (out *outbox) end() {
+	out.mu.Lock()
+	defer out.mu.Unlock()
+	out.ended = true
+	notify(out.ready)
+}
+
+// take waits until there is something to send, and reports whether it is the
+// last.
+func (out *outbox) take() (data []byte, last bool) {
+	<-out.ready
+	out.mu.Lock()
+	defer out.mu.Unlock()
+	data, out.pending = out.pending, nil
+	return data, out.ended
+}
+
+// repliedNull reports whether the reply since beginReply is null.
+func (out *outbox) repliedNull() bool {
+	out.mu.Lock()
+	defer out.mu.Unlock()
+	return isNull(string(out.head))
+}
+
+func isNull(reply string) bool {
+	return reply == "_\r\n" || reply == "*-1\r\n" || reply == "$-1\r\n"
+}

@@ -1,0 +1,102 @@
+package clustertest
+
+import (
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/redisbatch/redisbatch/internal/keyslot"
+)
+
+// answerCluster answers the CLUSTER subcommands that clients learn from.
+func (s *session) answerCluster(cmd command) {
+	switch sub, args := cmd.subcommand(), span(cmd, 2, len(cmd)); {
+	case sub == "SLOTS":
+		s.writeSlots()
+	case sub == "SHARDS":
+		s.writeShards()
+	case sub == "NODES":
+		s.writeNodes()
+	case sub == "MYID":
+		s.peer.WriteBulk(s.node.id())
+	case sub == "INFO":
+		s.peer.WriteBulk(fmt.Sprintf("cluster_state:ok\r\ncluster_slots_assigned:%[1]d\r\ncluster_slots_ok:%[1]d\r\ncluster_known_nodes:%d\r\n",
+			keyslot.Count, len(s.cluster.nodes)))
+	case sub == "KEYSLOT" && len(args) == 1:
+		s.peer.WriteInt(keyslot.Of(args[0]))
+	case sub == "COUNTKEYSINSLOT" && len(args) == 1:
+		if slot, err := strconv.Atoi(args[0]); err != nil || keyslot.Check(slot) != nil {
+			s.peer.WriteError("ERR Invalid slot")
+		} else {
+			s.peer.WriteInt(len(s.cluster.store.keysInSlot(s.node.index, slot)))
+		}
+	default:
+		s.peer.WriteError(fmt.Sprintf("ERR clustertest does not support CLUSTER %s with %d arguments", sub, len(args)))
+	}
+}
+
+func (s *session) writeSlots() {
+	ranges := s.cluster.owners.Ranges()
+	s.peer.WriteLen(len(ranges))
+	for _, r := range ranges {
+		owner := s.cluster.nodes[r.Node]
+		s.peer.WriteLen(3)
+		s.peer.WriteInt(r.Start)
+		s.peer.WriteInt(r.End)
+		s.peer.WriteLen(3)
+		s.peer.WriteBulk(owner.addr.IP.String())
+		s.peer.WriteInt(owner.addr.Port)
+		s.peer.WriteBulk(owner.id())
+	}
+}
+
+func (s *session) writeShards() {
+	s.peer.WriteLen(len(s.cluster.nodes))
+	for _, n := range s.cluster.nodes {
+		s.peer.WriteMapLen(2)
+		s.peer.WriteBulk("slots")
+		ranges := s.cluster.rangesOf(n)
+		s.peer.WriteLen(2 * len(ranges))
+		for _, r := range ranges {
+			s.peer.WriteInt(r.Start)
+			s.peer.WriteInt(r.End)
+		}
+
+		host := n.addr.IP.String()
+		texts := []string{"id", n.id(), "ip", host, "endpoint", host, "role", "master", "health", "online"}
+		s.peer.WriteBulk("nodes")
+		s.peer.WriteLen(1)
+		s.peer.WriteMapLen(len(texts)/2 + 2)
+		for _, text := range texts {
+			s.peer.WriteBulk(text)
+		}
+		s.peer.WriteBulk("port")
+		s.peer.WriteInt(n.addr.Port)
+		s.peer.WriteBulk("replication-offset")
+		s.peer.WriteInt(0)
+	}
+}
+
+func (s *session) writeNodes() {
+	var text []byte
+	for _, n := range s.cluster.nodes {
+		flags := []string{"master"}
+		if n == s.node {
+			flags = []string{"myself", "master"}
+		}
+		text = fmt.Appendf(text, "%s %s@0 %s - 0 0 %d connected", n.id(), n.addr, strings.Join(flags, ","), n.index+1)
+		for _, r := range s.cluster.rangesOf(n) {
+			text = fmt.Appendf(text, " %d", r.Start)
+			if r.End > r.Start {
+				text = fmt.Appendf(text, "-%d", r.End)
+			}
+		}
+		text = append(text, '\n')
+	}
+	s.peer.WriteBulk(string(text))
+}
+
+func (c *Cluster) rangesOf(n *node) []keyslot.Range {
+	return slices.DeleteFunc(c.owners.Ranges(), func(r keyslot.Range) bool { return r.Node != n.index })
+}

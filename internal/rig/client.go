@@ -1,0 +1,37 @@
+package rig
+
+import (
+	"fmt"
+	"os"
+	"slices"
+	"testing"
+
+	"github.com/redis/go-redis/v9"
+)
+
+// Client returns a client with go-redis's default options, apart from
+// [Protocol] and what tweak changes. It is closed when t ends.
+func Client(t testing.TB, addrs []string, tweak ...func(*redis.ClusterOptions)) *redis.ClusterClient {
+	t.Helper()
+	options := &redis.ClusterOptions{Addrs: slices.Clone(addrs), Protocol: Protocol()}
+	for _, f := range tweak {
+		f(options)
+	}
+	rdb := redis.NewClusterClient(options)
+	t.Cleanup(func() { _ = rdb.Close() }) // the test may have closed it
+	return rdb
+}
+
+// Protocol returns the RESP version that tests should speak: 2 or 3 as
+// REDISBATCH_PROTOCOL says, or else go-redis's default of 3. It panics on any
+// other value, rather than test something that was not asked for.
+func Protocol() int {
+	switch value := os.Getenv("REDISBATCH_PROTOCOL"); value {
+	case "2":
+		return 2
+	case "3", "":
+		return 3
+	default:
+		panic(fmt.Sprintf("REDISBATCH_PROTOCOL is %q, want 2 or 3", value))
+	}
+}
