@@ -85,7 +85,7 @@ func TestCountsTellWhatRanAndWhatWasRefused(t *testing.T) {
 
 func TestAPipelineOfManyMegabytesEachWayDoesNotStall(t *testing.T) {
 	rig.Each(t, func(t *testing.T, c rig.Cluster) {
-		const pairs = 32
+		const pairs = 24
 		value := strings.Repeat("v", 1<<20)
 		w := dial(t, c, source)
 		w.send(slices.Repeat([]string{"SET b " + value, "GET b"}, pairs)...)

@@ -35,7 +35,7 @@ func TestEveryNodeAdvertisesTheOwners(t *testing.T) {
 		want := []string{"0-3299 " + a[0], "3300-3300 " + a[2], "3301-5460 " + a[0], "5461-10922 " + a[1], "10923-16383 " + a[2]}
 		for node := range a {
 			rdb := rig.Client(t, a[node:node+1])
-			ranges, err := rdb.ClusterSlots(t.Context()).Result()
+			ranges, err := rdb.ClusterSlots(t.Context()).Result() //nolint:staticcheck // Redis 6.2 has no CLUSTER SHARDS
 			require.NoError(t, err)
 			var got []string
 			for _, r := range ranges {
@@ -84,7 +84,7 @@ func TestNodesShareNeitherKeysNorScripts(t *testing.T) {
 		other.expect("DBSIZE", ":0")
 		other.expect("FLUSHALL", "+OK")
 		owner.expect("GET b", "v")
-		owner.expect("SELECT 1", "-ERR SELECT is not allowed in cluster mode")
+		assert.Regexp(t, "^-ERR (SELECT is not allowed|DB index is out of range)", owner.do("SELECT 1")) // Redis, Valkey
 		assert.Contains(t, other.do("EVAL return(redis.call('get','b')) 0"), "non local key")
 
 		evalSHA := fmt.Sprintf("EVALSHA %x 1 b", sha1.Sum([]byte("return(7)")))

@@ -132,7 +132,16 @@ func (c *Cluster) attachReplicas() error {
 // replicated even when there is nothing to flush.
 func awaitSync(primary, replica *Server) error {
 	return await("a replica to sync", func() error {
-		return errors.Join(primary.do("FLUSHALL"), replica.checkReplicating())
+		fields, err := replica.info("replication")
+		switch {
+		case err != nil:
+			return err
+		case fields["master_link_status"] != "up":
+			return fmt.Errorf("%s has no link to its primary", replica.Addr())
+		case fields["slave_repl_offset"] == "0":
+			return errors.Join(fmt.Errorf("%s has offset 0", replica.Addr()), primary.do("FLUSHALL"))
+		}
+		return nil
 	})
 }
 
@@ -161,7 +170,7 @@ func (n *node) checkServing() error {
 // online, and that every slot has this many replicas.
 func (n *node) checkAdvertises(replicas int) error {
 	ctx := context.Background()
-	ranges, err := n.admin.ClusterSlots(ctx).Result()
+	ranges, err := n.admin.ClusterSlots(ctx).Result() //nolint:staticcheck // Redis 6.2 has no CLUSTER SHARDS
 	if err != nil {
 		return err
 	}

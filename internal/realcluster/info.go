@@ -2,7 +2,6 @@ package realcluster
 
 import (
 	"context"
-	"fmt"
 	"strconv"
 	"strings"
 )
@@ -55,16 +54,6 @@ func (s *Server) count(section, field string) int {
 		}
 	}
 	return total
-}
-
-// checkReplicating returns an error unless s is a synced replica that has been
-// sent something since.
-func (s *Server) checkReplicating() error {
-	fields, err := s.info("replication")
-	if link, offset := fields["master_link_status"], fields["slave_repl_offset"]; err == nil && (link != "up" || offset == "0") {
-		err = fmt.Errorf("replica %s has link %q and offset %q", s.Addr(), link, offset)
-	}
-	return err
 }
 
 func (s *Server) info(section string) (map[string]string, error) {

@@ -52,7 +52,7 @@ func (c *Cluster) moveSlots(start, end, to int) error {
 	for _, slots := range bySource {
 		t := c.transferOf(slots[0], to)
 		t.slots = slots
-		if err := t.open(); err != nil {
+		if err := c.open(t); err != nil {
 			return err
 		}
 		if err := c.complete(t); err != nil {
@@ -73,7 +73,7 @@ func (c *Cluster) BeginMigration(slot, to int) error {
 		if t.source == target {
 			return fmt.Errorf("node %d already owns slot %d", to, slot)
 		}
-		if err := t.open(); err != nil {
+		if err := c.open(t); err != nil {
 			return err
 		}
 		c.importers[slot] = to
@@ -133,7 +133,13 @@ func (c *Cluster) transferOf(slot, to int) transfer {
 }
 
 // open prepares the target first, so that it is ready for the first ASK.
-func (t transfer) open() error {
+//
+// A node ignores news of a slot that it imports. A target that was frozen during
+// the slot's last move must therefore catch up beforehand, or it never will.
+func (c *Cluster) open(t transfer) error {
+	if _, err := c.awaitAgreement(t.source, t.target); err != nil {
+		return err
+	}
 	if err := t.target.setSlots(t.slots, "IMPORTING", t.source.id); err != nil {
 		return err
 	}
