@@ -1,0 +1,199 @@
+package redisbatch
+
+import (
+	"context"
+	"flag"
+	"fmt"
+	"math"
+	"math/rand/v2"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/anishathalye/porcupine"
+	"github.com/redis/go-redis/v9"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/redisbatch/redisbatch/internal/realcluster"
+	"github.com/redisbatch/redisbatch/internal/rig"
+)
+
+var chaosOps = flag.Int64("chaos.ops", 20_000, "operations in each chaos test")
+
+// chaosTags name the slots that migrate.
+var chaosTags = []string{"{a}", "{b}", "{c}", "{d}", "{e}", "{f}"}
+
+// chaos is concurrent random batches on real servers, and their history.
+type chaos struct {
+	*fixture
+	servers *realcluster.Cluster
+	seed    uint64
+	start   time.Time
+
+	issued                      atomic.Int64
+	moves, atomicMoves, freezes atomic.Int64
+
+	mu      sync.Mutex
+	tally   statusTally
+	history map[string][]porcupine.Operation // by key
+}
+
+func newChaos(t *testing.T) *chaos {
+	servers := rig.SharedReal(t)
+	return &chaos{
+		// go-redis's own retries are on, to show that they cannot repeat a write.
+		fixture: newFaultyFixture(t, servers, &Options{RetryBackoff: 2 * time.Millisecond}, func(o *redis.ClusterOptions) { o.MaxRetries = 3 }),
+		servers: servers, seed: rig.Seed(t), start: time.Now(), history: map[string][]porcupine.Operation{},
+	}
+}
+
+// run makes calls with timeout until enough ops are issued and each fault has
+// struck a few times, while the faults strike again and again.
+func (c *chaos) run(timeout time.Duration, faults ...func(random *rand.Rand)) {
+	var (
+		callers, troublemakers sync.WaitGroup
+		unfinished             atomic.Int32
+		over                   atomic.Bool
+	)
+	for n, fault := range faults {
+		unfinished.Add(1)
+		troublemakers.Go(func() {
+			random := rand.New(rand.NewPCG(c.seed, uint64(100+n)))
+			for strikes := 1; !over.Load(); strikes++ {
+				if fault(random); strikes == 6 {
+					unfinished.Add(-1)
+				}
+			}
+		})
+	}
+	for caller := range 6 {
+		callers.Go(func() {
+			random := rand.New(rand.NewPCG(c.seed, uint64(caller)))
+			seen := map[string][]byte{}
+			for !c.t.Failed() && (c.issued.Load() < *chaosOps || unfinished.Load() > 0) {
+				c.call(caller, random, timeout, seen)
+			}
+		})
+	}
+	callers.Wait()
+	over.Store(true)
+	troublemakers.Wait()
+
+	cuts := c.net.Cuts(c.addr(0)) + c.net.Cuts(c.addr(1)) + c.net.Cuts(c.addr(2))
+	c.t.Logf("%d ops: %+v; %d slot moves, %d of them atomic; %d cuts; %d freezes",
+		c.issued.Load(), c.tally.counts(), c.moves.Load(), c.atomicMoves.Load(), cuts, c.freezes.Load())
+}
+
+// call makes one batch. seen holds values to compare with, so that conditions
+// sometimes hold. Keys retire after a while, which keeps each history short.
+func (c *chaos) call(caller int, random *rand.Rand, timeout time.Duration, seen map[string][]byte) {
+	ops := make([]Op, 1+random.IntN(40))
+	last := c.issued.Add(int64(len(ops)))
+	for i := range ops {
+		tag := ""
+		if n := random.IntN(len(chaosTags) + 2); n < len(chaosTags) {
+			tag = chaosTags[n]
+		}
+		key := fmt.Sprint(tag, last/3000, ":", random.IntN(8))
+		ops[i] = randomOp(random, key, seen[key], fmt.Append(nil, last-int64(i)))
+	}
+	ctx, cancel := context.WithTimeout(c.t.Context(), timeout)
+	defer cancel()
+	called := time.Since(c.start)
+	results, _ := c.Do(ctx, ops)
+	returned := time.Since(c.start)
+
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for i, result := range results {
+		op := ops[i]
+		c.tally[result.Status]++
+		record := porcupine.Operation{ClientId: caller, Input: op, Output: result, Call: int64(called), Return: int64(returned)}
+		switch result.Status {
+		case Failed:
+			continue // it has not happened, and the other ops must agree
+		case Unknown:
+			record.Return = math.MaxInt64 // it happens at any time, which includes after everything else
+		case OK:
+			seen[op.key] = append(result.Value, op.value...)
+		}
+		c.history[op.key] = append(c.history[op.key], record)
+	}
+}
+
+func (c *chaos) moveSlot(random *rand.Rand) {
+	n := int(c.moves.Add(1))
+	tag := chaosTags[n%len(chaosTags)]
+	to := (c.servers.NodeOf(tag) + 1 + random.IntN(2)) % 3
+	if n%3 == 0 && c.servers.SupportsAtomicMigration() {
+		c.atomicMoves.Add(1)
+		assert.NoError(c.t, c.servers.MoveSlotAtomically(Slot(tag), to))
+		return
+	}
+	assert.NoError(c.t, c.servers.BeginMigration(Slot(tag), to))
+	time.Sleep(time.Duration(random.IntN(20)) * time.Millisecond)
+	assert.NoError(c.t, c.servers.MoveSlot(Slot(tag), to))
+}
+
+func (c *chaos) freezeNode(random *rand.Rand) {
+	time.Sleep(time.Duration(random.IntN(300)) * time.Millisecond)
+	node := random.IntN(3)
+	c.freezes.Add(1)
+	assert.NoError(c.t, c.servers.Freeze(node))
+	time.Sleep(time.Duration(random.IntN(100)) * time.Millisecond)
+	assert.NoError(c.t, c.servers.Resume(node))
+}
+
+func (c *chaos) cutConnections() {
+	for node := range 3 {
+		c.net.CutRandomly(c.addr(node), c.seed+uint64(node), 30_000)
+	}
+}
+
+var cellModel = porcupine.Model{
+	Init: func() any { return cell{} },
+	Step: func(state, input, output any) (bool, any) {
+		before, op, result := state.(cell), input.(Op), output.(Result)
+		after, _ := before.apply(op)
+		return result.Status == Unknown || before.explains(op, result), after
+	},
+}
+
+// violations returns the keys whose history is not linearizable.
+func (c *chaos) violations() (keys []string) {
+	for key, history := range c.history {
+		switch porcupine.CheckOperationsTimeout(cellModel, history, time.Minute) {
+		case porcupine.Illegal:
+			keys = append(keys, key)
+		case porcupine.Unknown:
+			c.t.Errorf("the history of %s is too hard to check", key)
+		}
+	}
+	c.t.Logf("%d of %d keys have a history that is not linearizable", len(keys), len(c.history))
+	return keys
+}
+
+func TestChaosKeepsEveryKeyLinearizable(t *testing.T) {
+	c := newChaos(t)
+	c.cutConnections()
+	c.run(50*time.Millisecond, c.moveSlot, c.freezeNode)
+	require.Positive(t, c.tally[Unknown], "the faults must bite")
+	assert.Empty(t, c.violations())
+}
+
+func TestChaosOfReshardingAloneFailsNoItem(t *testing.T) {
+	c := newChaos(t)
+	c.run(time.Minute, c.moveSlot)
+	assert.Zero(t, c.tally[Failed]+c.tally[Unknown])
+	assert.Empty(t, c.violations())
+}
+
+func TestChaosCatchesWritesThatAreSentTwice(t *testing.T) {
+	c := newChaos(t)
+	c.resendWrites = true
+	c.cutConnections()
+	c.run(time.Minute)
+	assert.NotEmpty(t, c.violations())
+}

@@ -1,0 +1,307 @@
+package redisbatch
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"runtime"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/redisbatch/redisbatch/internal/rig"
+)
+
+func requireNodeError(t *testing.T, addr string, results []Result) {
+	t.Helper()
+	for _, result := range results {
+		require.Contains(t, []Status{Failed, Unknown}, result.Status)
+		var nodeErr *NodeError
+		require.ErrorAs(t, result.Err, &nodeErr)
+		require.Equal(t, addr, nodeErr.Addr)
+		require.True(t, Retryable(result.Err), result.Err)
+	}
+}
+
+func TestASickNodeFailsOnlyItsOwnItemsAndTheContextRules(t *testing.T) {
+	for name, sicken := range map[string]func(rig.Cluster, int) error{"frozen": rig.Cluster.Freeze, "killed": rig.Cluster.Stop} {
+		t.Run(name, func(t *testing.T) {
+			each(t, func(t *testing.T, f *fixture) {
+				sick := rig.KeysOn(f.cluster, 0, 100, "secret:")
+				healthy := slices.Concat(rig.KeysOn(f.cluster, 1, 100, "secret:"), rig.KeysOn(f.cluster, 2, 100, "secret:"))
+				keys := slices.Concat(sick, healthy)
+				f.store(keys...)
+				require.NoError(t, sicken(f.cluster, 0))
+				start := time.Now()
+
+				results, err := f.GetMany(within(t, deadline), keys)
+				require.ErrorIs(t, err, context.DeadlineExceeded)
+				assert.ErrorContains(t, err, f.addr(0))
+				assert.NotContains(t, err.Error(), "secret")
+				requireAll(t, Failed, results[:100])
+				requireNodeError(t, f.addr(0), results[:100])
+				requireValues(t, healthy, results[100:])
+
+				ctx, cancel := context.WithCancel(t.Context())
+				defer time.AfterFunc(deadline, cancel).Stop()
+				results, err = f.PutMany(ctx, itemsOf(keys, 0))
+				require.ErrorIs(t, err, context.Canceled)
+				requireNodeError(t, f.addr(0), results[:100])
+				requireAll(t, OK, results[100:])
+				assert.Less(t, time.Since(start), promptly)
+			})
+		})
+	}
+}
+
+func TestANewClientWorksBesideAFrozenNode(t *testing.T) {
+	each(t, func(t *testing.T, f *fixture) {
+		keys := rig.KeysOn(f.cluster, 1, 10, "key:")
+		f.store(keys...)
+		require.NoError(t, f.cluster.Freeze(0))
+		fresh, err := New(f.rdb, nil)
+		require.NoError(t, err)
+		results, err := fresh.GetMany(within(t, promptly), keys)
+		require.NoError(t, err)
+		requireValues(t, keys, results)
+	})
+}
+
+func TestTheFirstCallKeepsItsDeadlineWhenEveryNodeIsFrozen(t *testing.T) {
+	each(t, func(t *testing.T, f *fixture) {
+		for node := range 3 {
+			require.NoError(t, f.cluster.Freeze(node))
+		}
+		start := time.Now()
+		results, err := f.PutMany(within(t, deadline), itemsOf(keysOf("key:", 10), 0))
+		assert.Less(t, time.Since(start), promptly)
+		require.ErrorIs(t, err, context.DeadlineExceeded)
+		requireAll(t, Failed, results)
+	})
+}
+
+func noDialRetries(o *redis.ClusterOptions) { o.DialerRetries = 1 }
+
+func TestADeadNodeIsReportedAndUsedAgainOnceItIsBack(t *testing.T) {
+	t.Parallel()
+	rig.Each(t, func(t *testing.T, cluster rig.Cluster) {
+		var log exchangeLog
+		f := newFixture(t, cluster, &Options{MaxKeysPerPipeline: 10, Hooks: log.hooks()}, noDialRetries)
+		keys := rig.KeysOn(cluster, 0, 1000, "key:")
+		f.store(keys...)
+		require.NoError(t, cluster.Stop(0))
+		log.take()
+
+		results, err := f.PutMany(t.Context(), itemsOf(keys, 0))
+		require.ErrorContains(t, err, "connection refused")
+		requireAll(t, Failed, results)
+		requireNodeError(t, f.addr(0), results)
+		assert.LessOrEqual(t, len(log.take()), 4*window, "the backlog does not find out a chunk at a time")
+
+		require.NoError(t, cluster.Restart(0))
+		require.Eventually(t, func() bool {
+			_, err := f.PutMany(t.Context(), itemsOf(keys, 0))
+			return err == nil
+		}, 10*time.Second, 50*time.Millisecond)
+	})
+}
+
+func TestAWriteWhoseReplyIsLostIsUnknownAndRanOnce(t *testing.T) {
+	rig.Each(t, func(t *testing.T, cluster rig.Cluster) {
+		f := newFaultyFixture(t, cluster, &Options{MaxAttempts: 5}, func(o *redis.ClusterOptions) { o.MaxRetries = 3 })
+		f.store("{t}warm")
+		cluster.ResetCounts()
+		f.net.CutAfterRead(f.addr(cluster.NodeOf("t")), 0)
+
+		results, err := f.Do(t.Context(), []Op{
+			PutIfAbsent("{t}lock", []byte("mine"), 0), Get("{t}warm"), Delete("{t}lock"), Get("{t}lock"),
+		})
+		var batchErr *BatchError
+		require.ErrorAs(t, err, &batchErr)
+		assert.Equal(t, [2]int{2, 1}, [2]int{batchErr.Failed, batchErr.Unknown})
+		assert.Equal(t, []Status{Unknown, OK, Failed, Failed}, statuses(results), "the read is retried; later ops on the key are not sent")
+		assert.ErrorIs(t, results[2].Err, errAfterUnknown)
+		assert.Equal(t, 1, total(cluster.CommandCount, "set"))
+		assert.Equal(t, "mine", f.rdb.Get(t.Context(), "{t}lock").Val())
+	})
+}
+
+func TestStatusesAreTrueWhenALargeWriteIsCut(t *testing.T) {
+	rig.Each(t, func(t *testing.T, cluster rig.Cluster) {
+		f := newFaultyFixture(t, cluster, &Options{MaxAttempts: 1})
+		for prefix, cut := range map[string]func(){
+			"request:": func() { f.net.CutAfterWrite(f.addr(0), 300_000) },
+			"reply:":   func() { f.net.CutAfterRead(f.addr(0), 1002) },
+		} {
+			keys := rig.KeysOn(cluster, 0, 900, prefix)
+			items := itemsOf(keys, time.Hour)
+			for i := range items {
+				items[i].Value = bytes.Repeat(items[i].Value, 50)
+			}
+			f.store(rig.KeysOn(cluster, 0, 200, "warm:")...)
+			cut()
+			results, err := f.PutMany(t.Context(), items)
+			require.Error(t, err)
+			assert.Contains(t, statuses(results), Unknown)
+			assert.Contains(t, statuses(results), map[string]Status{"request:": Failed, "reply:": OK}[prefix])
+
+			stored, err := f.GetMany(t.Context(), keys)
+			require.NoError(t, err)
+			for i, result := range results {
+				if result.Status == OK || stored[i].Status == OK {
+					require.NotEqual(t, Failed, result.Status)
+					require.Equal(t, items[i].Value, stored[i].Value)
+				}
+			}
+		}
+	})
+}
+
+func TestAReadCutAtAnyByteIsRetried(t *testing.T) {
+	rig.Each(t, func(t *testing.T, cluster rig.Cluster) {
+		f := newFaultyFixture(t, cluster, &Options{RetryBackoff: time.Microsecond})
+		addr := f.addr(cluster.NodeOf("t"))
+		f.store("{t}a", "{t}b")
+		for offset := range 70 {
+			f.net.CutAfterRead(addr, offset)
+			results := f.do(Get("{t}a"), Get("{t}missing"), Get("{t}b"), GetWithTTL("{t}a"))
+			requireValues(t, []string{"{t}a", "{t}b", "{t}a"}, []Result{results[0], results[2], results[3]})
+			requireAll(t, NotFound, results[1:2])
+			require.Equal(t, offset+1, f.net.Cuts(addr))
+			f.awaitIdle()
+		}
+	})
+}
+
+func TestADeadlineDuringBackoffKeepsTheAnswers(t *testing.T) {
+	rig.Each(t, func(t *testing.T, cluster rig.Cluster) {
+		f := newFaultyFixture(t, cluster, &Options{RetryBackoff: time.Minute})
+		keys := slices.Concat(rig.KeysOn(cluster, 0, 5, "key:"), rig.KeysOn(cluster, 1, 5, "key:"))
+		f.store(keys...)
+		f.net.CutAfterRead(f.addr(0), 0)
+
+		results, err := f.GetMany(within(t, deadline), keys)
+		require.ErrorIs(t, err, context.DeadlineExceeded)
+		assert.ErrorContains(t, err, "while waiting to try again after")
+		requireNodeError(t, f.addr(0), results[:5])
+		requireValues(t, keys[5:], results[5:])
+	})
+}
+
+func TestTheCallerMayOverwriteItsSlicesAfterATimeout(t *testing.T) {
+	each(t, func(t *testing.T, f *fixture) {
+		keys := rig.KeysOn(f.cluster, 0, 64, "key:")
+		items := make([]Item, len(keys))
+		for i := range items {
+			items[i] = Item{Key: keys[i], Value: bytes.Repeat([]byte("a"), 256<<10)}
+		}
+		_, err := f.PutMany(t.Context(), items) // opens the connections
+		require.NoError(t, err)
+		_, err = f.DeleteMany(t.Context(), keys)
+		require.NoError(t, err)
+		require.NoError(t, f.cluster.Freeze(0))
+
+		results, err := f.PutMany(within(t, deadline), items)
+		require.Error(t, err)
+		require.Contains(t, statuses(results), Unknown)
+		require.Contains(t, statuses(results), Failed)
+		returned := slices.Clone(results)
+		for i := range items {
+			clear(items[i].Value)
+			items[i].Key = "overwritten"
+		}
+		require.NoError(t, f.cluster.Resume(0))
+		f.awaitIdle()
+
+		assert.Equal(t, returned, results)
+		stored, err := f.GetMany(t.Context(), keys)
+		require.NoError(t, err)
+		require.Contains(t, statuses(stored), OK)
+		for i := range stored {
+			if stored[i].Status == OK {
+				require.Equal(t, Unknown, results[i].Status)
+				require.Equal(t, 256<<10, bytes.Count(stored[i].Value, []byte("a")))
+			}
+		}
+	})
+}
+
+func TestAWriteStillWaitingForAConnectionIsFailedAndNeverSent(t *testing.T) {
+	each(t, func(t *testing.T, f *fixture) {
+		f.store(rig.KeysOn(f.cluster, 1, 1, "warm:")...)
+		require.NoError(t, f.cluster.Freeze(0)) // no pipeline has connected to it, so the handshake hangs
+		keys := rig.KeysOn(f.cluster, 0, 10, "key:")
+
+		results, err := f.PutMany(within(t, deadline), itemsOf(keys, 0))
+		require.Error(t, err)
+		requireAll(t, Failed, results)
+
+		require.NoError(t, f.cluster.Resume(0))
+		f.awaitIdle()
+		results, err = f.GetMany(t.Context(), keys)
+		require.NoError(t, err)
+		requireAll(t, NotFound, results)
+	})
+}
+
+// libraryGoroutines counts the goroutines that the package has started.
+func libraryGoroutines() int {
+	stacks := make([]byte, 8<<20)
+	return strings.Count(string(stacks[:runtime.Stack(stacks, true)]), "created by github.com/redisbatch/redisbatch.(*")
+}
+
+func TestAFrozenNodeHoldsFewGoroutinesAndThenNone(t *testing.T) {
+	each(t, func(t *testing.T, f *fixture) {
+		keys := keysOf("key:", 600)
+		f.store(keys...)
+		// Earlier tests' Clients may still be winding down.
+		require.Eventually(t, func() bool { return libraryGoroutines() == 0 }, 15*time.Second, 10*time.Millisecond)
+		before := runtime.NumGoroutine()
+		require.NoError(t, f.cluster.Freeze(0))
+
+		var callers sync.WaitGroup
+		for caller := range 100 {
+			callers.Go(func() {
+				for range 20 {
+					ctx, cancel := context.WithTimeout(t.Context(), 30*time.Millisecond)
+					_, err := f.GetMany(ctx, keys[:[]int{30, 600}[caller%2]])
+					cancel()
+					if !errors.Is(err, context.DeadlineExceeded) {
+						t.Errorf("got %v, want a timeout", err)
+					}
+				}
+			})
+		}
+		callers.Wait()
+		t.Logf("2,000 timeouts left %d goroutines, %d of them the library's", runtime.NumGoroutine()-before, libraryGoroutines())
+		assert.Less(t, libraryGoroutines(), 100)
+		frozen := f.topology.node(f.addr(0))
+		for _, l := range []*lanes{&frozen.small, &frozen.bulk} {
+			l.mu.Lock()
+			assert.Empty(t, l.queue, "abandoned work is dropped")
+			l.mu.Unlock()
+		}
+
+		require.NoError(t, f.cluster.Resume(0))
+		require.Eventually(t, func() bool { return libraryGoroutines() == 0 }, 4*time.Second, 10*time.Millisecond)
+		f.requireHits(keys...)
+	})
+}
+
+func TestAClosedClientFailsForGood(t *testing.T) {
+	each(t, func(t *testing.T, f *fixture) {
+		keys := keysOf("key:", 10)
+		f.store(keys...)
+		require.NoError(t, f.rdb.Close())
+		results, err := f.PutMany(t.Context(), itemsOf(keys, 0))
+		require.ErrorIs(t, err, redis.ErrClosed)
+		assert.False(t, Retryable(err))
+		requireAll(t, Failed, results)
+	})
+}

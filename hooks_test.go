@@ -1,0 +1,81 @@
+package redisbatch
+
+import (
+	"context"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/redisbatch/redisbatch/clustertest"
+	"github.com/redisbatch/redisbatch/internal/rig"
+)
+
+func TestHooksDescribeACall(t *testing.T) {
+	var (
+		started   CallStartInfo
+		exchanges []ExchangeInfo
+		ended     CallEndInfo
+	)
+	cluster := clustertest.Run(t, 3)
+	f := newFixture(t, cluster, &Options{Hooks: Hooks{
+		CallStart: func(ctx context.Context, info CallStartInfo) context.Context {
+			started, exchanges = info, nil
+			return context.WithValue(ctx, contextKey{}, "span")
+		},
+		Exchange: func(ctx context.Context, info ExchangeInfo) {
+			assert.Equal(t, "span", ctx.Value(contextKey{}))
+			exchanges = append(exchanges, info)
+		},
+		CallEnd: func(ctx context.Context, info CallEndInfo) {
+			assert.Equal(t, "span", ctx.Value(contextKey{}))
+			ended = info
+		},
+	}})
+	f.do(Put("{t}a", []byte("12345"), 0), Put("{t}c", nil, 0))
+	require.NoError(t, cluster.Delay(cluster.NodeOf("t"), 5*time.Millisecond))
+
+	start := time.Now()
+	_, err := f.Do(t.Context(), []Op{Get("{t}a"), Get("{t}b"), PutIfAbsent("{t}c", []byte("123"), 0), {}})
+
+	assert.Equal(t, CallStartInfo{Method: "Do", Items: 4}, started)
+	require.Len(t, exchanges, 1)
+	exchange := exchanges[0]
+	assert.True(t, slices.IsSorted([]time.Duration{1, exchange.QueueWait, exchange.Duration - 5*time.Millisecond, ended.Duration, time.Since(start)}))
+	assert.WithinRange(t, exchange.Start, start, time.Now())
+	assert.Equal(t, ExchangeInfo{
+		Addr: f.addr(cluster.NodeOf("t")), Attempt: 1, Items: 3, Commands: 2, Statuses: StatusCounts{OK: 1, NotFound: 1, Conflict: 1},
+		Start: exchange.Start, QueueWait: exchange.QueueWait, Duration: exchange.Duration,
+	}, exchange)
+	assert.Equal(t, CallEndInfo{
+		Method: "Do", Items: 4, Statuses: StatusCounts{OK: 1, NotFound: 1, Conflict: 1, Failed: 1},
+		BytesSent: 3*4 + 3, BytesReceived: 5, Duration: ended.Duration, Err: err,
+	}, ended)
+}
+
+func TestHooksSeeRetriesAndAbandonedExchanges(t *testing.T) {
+	var log exchangeLog
+	cluster := clustertest.Run(t, 3)
+	f := newFaultyFixture(t, cluster, &Options{RetryBackoff: time.Millisecond, Hooks: log.hooks()})
+	keys := rig.KeysOn(cluster, 0, 5, "key:")
+	f.store(keys...)
+	log.take()
+
+	f.net.CutAfterRead(f.addr(0), 0)
+	f.requireHits(keys...)
+	exchanges := log.take()
+	require.Len(t, exchanges, 2)
+	assert.Error(t, exchanges[0].Err)
+	assert.Equal(t, [3]int{1, 5, 0}, [3]int{exchanges[0].Attempt, exchanges[0].Retries, exchanges[0].Statuses.OK})
+	assert.Equal(t, [3]int{2, 0, 5}, [3]int{exchanges[1].Attempt, exchanges[1].Retries, exchanges[1].Statuses.OK})
+
+	require.NoError(t, cluster.Freeze(0))
+	_, err := f.DeleteMany(within(t, deadline), keys)
+	require.Error(t, err)
+	exchanges = log.take()
+	require.Len(t, exchanges, 1)
+	assert.ErrorIs(t, exchanges[0].Err, context.DeadlineExceeded)
+	assert.Equal(t, StatusCounts{Unknown: 5}, exchanges[0].Statuses)
+}

@@ -1,0 +1,233 @@
+package redisbatch
+
+import (
+	"hash/maphash"
+	"math/bits"
+	"math/rand/v2"
+)
+
+// item is the progress of the op at the same index.
+type item struct {
+	next      int // in the queue that holds it
+	successor int // the next op on the same key, or 0 for none
+	slot      uint16
+	kind      opKind
+	attempts  uint8 // that have failed
+	hops      uint8
+
+	finished    bool
+	blocked     bool // it starts out behind an earlier op on its key
+	grouped     bool // it last travelled in a multi-key command
+	alone       bool // it must not travel in one
+	asking      bool // it is following an ASK
+	primaryOnly bool
+}
+
+// A queue is a list of items, linked through them, so that it never allocates.
+type queue struct{ head, tail, len int }
+
+func (c *call) push(q *queue, i int) {
+	if q.len == 0 {
+		q.head = i
+	} else {
+		c.items[q.tail].next = i
+	}
+	q.tail = i
+	q.len++
+}
+
+func (c *call) pop(q *queue) int {
+	i := q.head
+	q.head = c.items[i].next
+	q.len--
+	return i
+}
+
+// A route is a call's traffic to one node in one role.
+type route struct {
+	node     *node
+	replica  bool
+	backlog  queue
+	underWay int // chunks
+}
+
+// interrupted looks at the context now and then in a loop over a whole batch.
+func (c *call) interrupted(i int) bool { return i%4096 == 0 && c.ctx.Err() != nil }
+
+// prepare checks and hashes the ops, and plans all that can start.
+func (c *call) prepare() error {
+	topology := c.client.topology
+	writes := 0
+	for i := range c.items {
+		if c.interrupted(i) {
+			return contextError(c.ctx)
+		}
+		op, item := c.in.at(i), &c.items[i]
+		if err := op.validate(); err != nil {
+			c.fail(i, Failed, err)
+			continue
+		}
+		item.kind = op.kind
+		if op.kind.writes() {
+			writes++
+		}
+		if topology.cluster != nil { // a single server is one slot
+			item.slot = uint16(Slot(op.key))
+		}
+	}
+	if c.unfinished == 0 {
+		return nil
+	}
+	if writes > 0 {
+		c.chainByKey(writes)
+	} else if c.client.opts.ReadFromReplicas {
+		c.replicaReads, c.replicaPick = true, rand.IntN(1<<30)
+	}
+	if err := c.awaitTopology(); err != nil {
+		return err
+	}
+	for i := range c.items {
+		if c.interrupted(i) {
+			return contextError(c.ctx)
+		}
+		if item := &c.items[i]; !item.finished && !item.blocked {
+			c.plan(i)
+		}
+	}
+	return nil
+}
+
+var keySeed = maphash.MakeSeed()
+
+// chainByKey puts each op on a written key behind the one before it. Their
+// order in a pipeline would not do: a redirected op is overtaken by the next.
+// It stops early if the context ends.
+func (c *call) chainByKey(writes int) {
+	// An entry is 0 when free, i+1 for the last op chained so far, and -(i+1)
+	// for a write that only says that its key is written.
+	table := c.emptyTable(writes)
+	find := func(i int) *int {
+		key := c.in.at(i).key
+		for h := int(maphash.String(keySeed, key)); ; h++ {
+			entry := &table[h&(len(table)-1)]
+			if *entry == 0 {
+				return entry
+			}
+			if j := max(*entry, -*entry) - 1; c.items[j].slot == c.items[i].slot && c.in.at(j).key == key {
+				return entry
+			}
+		}
+	}
+	if writes < c.unfinished { // a read may come before the write to its key
+		for i := 0; i < len(c.items) && !c.interrupted(i); i++ {
+			if c.items[i].kind.writes() {
+				*find(i) = -(i + 1)
+			}
+		}
+	}
+	for i := 0; i < len(c.items) && !c.interrupted(i); i++ {
+		item := &c.items[i]
+		if item.finished {
+			continue
+		}
+		entry := find(i)
+		if *entry > 0 {
+			c.items[*entry-1].successor, item.blocked, c.chained = i, true, true
+		}
+		if *entry != 0 || item.kind.writes() {
+			*entry = i + 1
+		}
+	}
+}
+
+// emptyTable returns a zeroed open-addressing table for n entries. Its length
+// is a power of two.
+func (c *call) emptyTable(n int) []int {
+	c.table = zeroed(c.table, 1<<bits.Len(uint(n+n/2)))
+	return c.table
+}
+
+// plan queues item i for the node that owns its slot, by what is known now.
+func (c *call) plan(i int) {
+	item := &c.items[i]
+	item.asking = false
+	owner := c.client.topology.owners[item.slot].Load()
+	if owner == nil {
+		c.client.topology.refreshSoon()
+		c.retry(i, errUnserved, &settlement{})
+		return
+	}
+	if c.replicaReads && !item.primaryOnly {
+		if replica := owner.healthyReplica(c.replicaPick); replica != nil {
+			c.push(c.backlog(replica, true), i)
+			return
+		}
+	}
+	c.push(c.backlog(owner, false), i)
+}
+
+// backlog returns the queue of the route to n, which is good until the next call.
+func (c *call) backlog(n *node, replica bool) *queue {
+	id := n.id * 2
+	if replica {
+		id++
+	}
+	if id >= len(c.routeIndex) {
+		c.routeIndex = append(c.routeIndex, make([]int, id+1-len(c.routeIndex))...)
+	}
+	if c.routeIndex[id] == 0 {
+		c.routes = append(c.routes, route{node: n, replica: replica})
+		c.routeIndex[id] = len(c.routes)
+	}
+	return &c.routes[c.routeIndex[id]-1].backlog
+}
+
+// A group is the items of one command.
+type group struct {
+	items queue
+	key   int // what its members have in common: slot and kind
+}
+
+// cut takes one pipeline's worth from the backlog of route r. Plain reads of
+// one slot become one command, and so do puts without a TTL. Deletes do not,
+// because a multi-key delete answers only with a count.
+func (c *call) cut(r int) *chunk {
+	route, opts := &c.routes[r], &c.client.opts
+	k := c.client.acquireChunk()
+	k.node, k.route, k.replica, k.bell, k.ctx = route.node, r, route.replica, c.bell, c.ctx
+
+	most := min(route.backlog.len, opts.MaxKeysPerPipeline)
+	table, groups := c.emptyTable(2*most), c.groups[:0]
+	for taken := range most {
+		op := c.in.at(route.backlog.head)
+		if taken > 0 && k.bytes+op.size() > opts.MaxBytesPerPipeline {
+			break
+		}
+		k.bytes += op.size()
+		i := c.pop(&route.backlog)
+		item := &c.items[i]
+		k.attempt = max(k.attempt, int(item.attempts)+1)
+
+		g, key := len(groups), int(item.slot)+int(op.kind)*NumSlots
+		if !item.alone && !item.asking && (op.kind == opGet || op.kind == opPut && op.ttl == 0) {
+			for h := int(item.slot); ; h++ {
+				entry := &table[h&(len(table)-1)]
+				if *entry == 0 {
+					*entry = g + 1
+					break
+				}
+				if groups[*entry-1].key == key {
+					g = *entry - 1
+					break
+				}
+			}
+		}
+		if g == len(groups) {
+			groups = append(groups, group{key: key})
+		}
+		c.push(&groups[g].items, i)
+	}
+	c.groups = groups
+	c.encode(k, groups)
+	return k
+}

@@ -1,0 +1,50 @@
+package redisbatch
+
+import (
+	"strconv"
+	"time"
+)
+
+// Result is the outcome of one item.
+type Result struct {
+	// Value is what a read with status OK found, and is then not nil, even when
+	// empty. It is the caller's own and overlaps no other result. Small values
+	// share allocations, so keeping one can keep up to 4 KiB alive.
+	Value []byte
+
+	// TTL is the remaining life that a GetWithTTL with status OK found: 0 for no
+	// expiry, or else at least 1 ms.
+	TTL time.Duration
+
+	// Err wraps the cause. It is not nil exactly when Status is Failed or Unknown.
+	Err error
+
+	Status Status
+}
+
+// Status says what became of an item.
+type Status uint8
+
+const (
+	// Unknown is a write that may have been sent and has no reply: it may have
+	// been applied, or may yet be.
+	Unknown Status = iota
+	// OK means that the server did what was asked and acknowledged it.
+	OK
+	// NotFound means that the server said the key is missing. It never stands
+	// for a failure.
+	NotFound
+	// Conflict means that the op's condition does not hold. Nothing changed.
+	Conflict
+	// Failed is an item that had no effect and never will. A read with no answer
+	// is Failed too.
+	Failed
+)
+
+// String returns the name of the constant.
+func (s Status) String() string {
+	if s > Failed {
+		return "Status(" + strconv.Itoa(int(s)) + ")"
+	}
+	return [...]string{"Unknown", "OK", "NotFound", "Conflict", "Failed"}[s]
+}

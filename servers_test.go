@@ -1,0 +1,181 @@
+package redisbatch
+
+import (
+	"context"
+	"crypto/tls"
+	"fmt"
+	"net"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/redisbatch/redisbatch/internal/realcluster"
+	"github.com/redisbatch/redisbatch/internal/rig"
+)
+
+// documentedACL is the commands that docs/servers.md says to grant.
+const documentedACL = "+get +mget +set +mset +unlink +pexpire +eval +pttl +exists +asking +cluster|slots"
+
+// addUser makes an ACL user on three nodes, and returns the tweak that logs in as it.
+func addUser(t *testing.T, cluster *realcluster.Cluster, rules string) tweak {
+	t.Helper()
+	for node := range 3 {
+		require.NoError(t, cluster.Admin(node).ACLSetUser(t.Context(), "app", strings.Fields("on >pw "+rules)...).Err())
+	}
+	return func(o *redis.ClusterOptions) { o.Username, o.Password = "app", "pw" }
+}
+
+func TestAForbiddenKeyFailsAlone(t *testing.T) {
+	cluster := rig.SharedReal(t)
+	f := newFixture(t, cluster, nil, addUser(t, cluster, "~{t}open* "+documentedACL))
+	keys := []string{"{t}open1", "{t}secret", "{t}open2"}
+
+	puts, err := f.PutMany(t.Context(), itemsOf(keys, 0))
+	require.Error(t, err)
+	gets, err := f.GetMany(t.Context(), keys)
+	assert.Equal(t, []Status{OK, Failed, OK}, statuses(puts))
+	assert.Equal(t, []Status{OK, Failed, OK}, statuses(gets))
+	assert.True(t, redis.IsPermissionError(gets[1].Err), gets[1].Err)
+	assert.False(t, Retryable(err))
+	assert.NotContains(t, err.Error(), "secret")
+}
+
+func TestAForbiddenCommandIsNeverTakenForAnAnswer(t *testing.T) {
+	cluster := rig.SharedReal(t)
+	f := newFixture(t, cluster, nil, addUser(t, cluster, "~* "+documentedACL+" -mget -asking"))
+	f.store("{t}a", "{t}b")
+	f.requireHits("{t}a", "{t}b") // key by key
+
+	results, _ := f.Do(t.Context(), []Op{GetWithTTL("{t}a"), DeleteIfEqual("{t}b", nil)})
+	requireAll(t, Failed, results)
+
+	require.NoError(t, cluster.BeginMigration(Slot("t"), (cluster.NodeOf("t")+1)%3))
+	results, err := f.GetMany(t.Context(), []string{"{t}missing"})
+	requireAll(t, Failed, results)
+	assert.ErrorContains(t, err, "asking")
+}
+
+func TestAWrongPasswordFailsWritesUnsent(t *testing.T) {
+	cluster := rig.SharedReal(t)
+	login := addUser(t, cluster, "~* "+documentedACL)
+	warm := newFixture(t, cluster, nil, login)
+	warm.store(rig.KeysOn(cluster, 1, 1, "warm:")...)
+	addUser(t, cluster, "resetpass >changed")
+	require.NoError(t, cluster.Admin(0).ClientKillByFilter(t.Context(), "user", "app").Err())
+
+	for _, f := range []*fixture{warm, newFixture(t, cluster, nil, login)} {
+		results, err := f.PutMany(t.Context(), itemsOf(rig.KeysOn(cluster, 0, 5, "key:"), 0))
+		require.ErrorContains(t, err, "WRONGPASS")
+		assert.False(t, Retryable(err))
+		requireAll(t, Failed, results)
+	}
+}
+
+func TestAFullServerFailsWritesAndServesReads(t *testing.T) {
+	cluster := rig.SharedReal(t)
+	f := newFixture(t, cluster, &Options{RetryBackoff: time.Millisecond})
+	f.store("{t}a", "{t}b")
+	require.NoError(t, cluster.Admin(cluster.NodeOf("t")).ConfigSet(t.Context(), "maxmemory", "1").Err())
+
+	results, _ := f.Do(t.Context(), []Op{Put("{t}a", nil, 0), PutIfEqual("{t}b", valueOf("{t}b"), nil, 0), Get("{t}a"), Get("{t}b")})
+	requireAll(t, Failed, results[:2])
+	assert.True(t, redis.IsOOMError(results[0].Err), results[0].Err)
+	assert.True(t, Retryable(results[1].Err), results[1].Err)
+	requireValues(t, []string{"{t}a", "{t}b"}, results[2:])
+}
+
+func TestTLSAnACLUserAndARewritingDialer(t *testing.T) {
+	t.Parallel()
+	cluster := rig.Real(t, realcluster.Config{TLS: true})
+	login := addUser(t, cluster, "~* "+documentedACL)
+	// go-redis has no TLSConfig and its seed has no address, so only the Dialer can connect.
+	f := newFixture(t, cluster, nil, login, func(o *redis.ClusterOptions) {
+		o.Addrs = []string{"localhost:1"}
+		o.Dialer = func(ctx context.Context, network, addr string) (net.Conn, error) {
+			if addr == "localhost:1" {
+				addr = cluster.Addrs()[0]
+			}
+			return (&tls.Dialer{Config: cluster.TLSConfig()}).DialContext(ctx, network, addr)
+		}
+	})
+	checkAgainstModel(t, f.Client, rig.Seed(t), "", func(int) {})
+	checkMidMigration(t, f, (cluster.NodeOf("t")+1)%3)
+
+	f = newFixture(t, cluster, nil, login, func(o *redis.ClusterOptions) { o.TLSConfig = cluster.TLSConfig() })
+	f.requireHits("{t}moved")
+}
+
+func TestAnnouncedAddressesNeedOnlyMeanSomethingToTheDialer(t *testing.T) {
+	t.Parallel()
+	cluster := rig.Real(t, realcluster.Config{})
+	for node := range 3 {
+		server := cluster.Admin(node)
+		if err := server.ConfigSet(t.Context(), "cluster-announce-hostname", fmt.Sprint("node", node, ".invalid")).Err(); err != nil {
+			t.Skip("the server cannot announce a name:", err)
+		}
+	}
+	for node := range 3 {
+		server := cluster.Admin(node)
+		require.Eventually(t, func() bool {
+			return strings.Count(server.ClusterNodes(t.Context()).Val(), ".invalid") == 3
+		}, 20*time.Second, 20*time.Millisecond)
+	}
+	endpoints := func(kind string) {
+		for node := range 3 {
+			require.NoError(t, cluster.Admin(node).ConfigSet(t.Context(), "cluster-preferred-endpoint-type", kind).Err())
+		}
+	}
+	require.NoError(t, cluster.BeginMigration(Slot("t"), (cluster.NodeOf("t")+1)%3))
+	for _, kind := range []string{"hostname", "unknown-endpoint"} { // the second announces an empty host
+		endpoints(kind)
+		f := newFixture(t, cluster, nil, func(o *redis.ClusterOptions) {
+			o.Dialer = func(ctx context.Context, network, addr string) (net.Conn, error) {
+				_, port, _ := net.SplitHostPort(addr)
+				return new(net.Dialer).DialContext(ctx, network, "127.0.0.1:"+port)
+			}
+		})
+		keys := append(keysOf(kind, 100), keysOf("{t}"+kind, 3)...)
+		f.store(keys...)
+		f.requireHits(keys...)
+	}
+}
+
+func TestAStandaloneServerTakesAnyKeysInOneCommand(t *testing.T) {
+	rig.RequireServer(t)
+	server, err := realcluster.StartStandalone()
+	require.NoError(t, err)
+	t.Cleanup(server.Close)
+	rdb := redis.NewClient(&redis.Options{Addr: server.Addr(), Protocol: rig.Protocol()})
+	t.Cleanup(func() { _ = rdb.Close() })
+	var log exchangeLog
+	client, err := New(rdb, &Options{Hooks: log.hooks()})
+	require.NoError(t, err)
+
+	_, err = client.GetMany(t.Context(), keysOf("key:", 1000))
+	require.NoError(t, err)
+	assert.Equal(t, 1, log.take()[0].Commands)
+	checkAgainstModel(t, client, rig.Seed(t), "", func(int) {})
+}
+
+func TestASentinelClientFollowsAFailover(t *testing.T) {
+	t.Parallel()
+	rig.RequireServer(t)
+	group, err := realcluster.StartSentinel()
+	require.NoError(t, err)
+	t.Cleanup(group.Close)
+	rdb := redis.NewFailoverClient(&redis.FailoverOptions{
+		MasterName: realcluster.MasterName, SentinelAddrs: group.Addrs(), Protocol: rig.Protocol(),
+	})
+	t.Cleanup(func() { _ = rdb.Close() })
+	client, err := New(rdb, nil)
+	require.NoError(t, err)
+	checkAgainstModel(t, client, rig.Seed(t), "before:", func(int) {})
+
+	require.NoError(t, group.Primary().Stop())
+	require.NoError(t, group.Failover())
+	checkAgainstModel(t, client, rig.Seed(t), "after:", func(int) {})
+}
