@@ -1,0 +1,134 @@
+package main
+
+import (
+	"context"
+	"errors"
+
+	"github.com/redis/go-redis/v9"
+)
+
+// newGoRedis returns a client with a connection for every caller.
+func newGoRedis(at site, c cell) *redis.ClusterClient {
+	return redis.NewClusterClient(&redis.ClusterOptions{Addrs: at.addrs, Dialer: at.dial, PipelinePoolSize: max(c.callers, 10)})
+}
+
+func goRedisContenders(at site, c cell) []contender {
+	all := []contender{goRedisPipeline(at, c)}
+	for tuning, opts := range map[string]*redis.AutoPipelineOptions{
+		"":            nil,
+		"unordered":   {Unordered: true, MaxConcurrentBatches: 4, MaxBatchSize: 1000},
+		"full duplex": {FullDuplex: true},
+	} {
+		rdb := newGoRedis(at, c)
+		auto := must(rdb.AsyncAutoPipelineWithOptions(opts))
+		all = append(all, contender{nameAuto, tuning, func(tasks []task) batch {
+			return goRedisBatch(c, tasks, func() (goRedisCommands, func(context.Context) error) {
+				return auto, func(context.Context) error { return nil }
+			})
+		}, func() { check(errors.Join(auto.Close(), rdb.Close())) }})
+	}
+	if c.action == get && c.keys <= 1000 {
+		all = append(all, getLoop(at, c), crossSlotMGet(at, c))
+	}
+	return all
+}
+
+func goRedisPipeline(at site, c cell) contender {
+	rdb := newGoRedis(at, c)
+	return contender{namePipeline, "", func(tasks []task) batch {
+		return goRedisBatch(c, tasks, func() (goRedisCommands, func(context.Context) error) {
+			pipe := rdb.Pipeline()
+			return pipe, func(ctx context.Context) error {
+				_, err := pipe.Exec(ctx)
+				return err
+			}
+		})
+	}, func() { check(rdb.Close()) }}
+}
+
+type goRedisCommands interface {
+	redis.StringCmdable
+	Unlink(ctx context.Context, keys ...string) *redis.IntCmd
+}
+
+// goRedisBatch queues commands on what begin returns, flushes, and reads them.
+func goRedisBatch(c cell, tasks []task, begin func() (goRedisCommands, func(context.Context) error)) batch {
+	if c.groups() {
+		groups := map[string]*tagGroup{}
+		return func(ctx context.Context) error {
+			queue, flush := begin()
+			groupByTag(tasks, groups)
+			cmds := make(map[*tagGroup]*redis.SliceCmd, len(groups))
+			for _, group := range groups {
+				cmds[group] = queue.MGet(ctx, group.keys...)
+			}
+			err := flush(ctx)
+			for group, cmd := range cmds {
+				err = errors.Join(err, verifyMGet(cmd, group.tasks))
+			}
+			return err
+		}
+	}
+	cmds := make([]redis.Cmder, len(tasks))
+	return func(ctx context.Context) error {
+		queue, flush := begin()
+		for i := range tasks {
+			switch t := &tasks[i]; t.action {
+			case get:
+				cmds[i] = queue.Get(ctx, t.key)
+			case put:
+				cmds[i] = queue.Set(ctx, t.key, t.value, 0)
+			case putWithTTL:
+				cmds[i] = queue.Set(ctx, t.key, t.value, ttl)
+			default:
+				cmds[i] = queue.Unlink(ctx, t.key)
+			}
+		}
+		err := flush(ctx)
+		for i := 0; i < len(tasks) && err == nil; i++ {
+			switch cmd := cmds[i].(type) {
+			case *redis.StringCmd:
+				err = verify(&tasks[i], cmd.Err() == nil, cmd.Val())
+			case *redis.StatusCmd:
+				err = verify(&tasks[i], cmd.Val() == "OK", "")
+			case *redis.IntCmd:
+				err = verify(&tasks[i], cmd.Val() == 1, "")
+			}
+		}
+		return err
+	}
+}
+
+func verifyMGet(cmd *redis.SliceCmd, tasks []*task) error {
+	values, err := cmd.Result()
+	for i := 0; i < len(tasks) && err == nil; i++ {
+		value, ok := values[i].(string)
+		err = verify(tasks[i], ok, value)
+	}
+	return err
+}
+
+func getLoop(at site, c cell) contender {
+	rdb := newGoRedis(at, c)
+	return contender{nameLoop, "", func(tasks []task) batch {
+		return func(ctx context.Context) (err error) {
+			for i := 0; i < len(tasks) && err == nil; i++ {
+				cmd := rdb.Get(ctx, tasks[i].key)
+				err = verify(&tasks[i], cmd.Err() == nil, cmd.Val())
+			}
+			return err
+		}
+	}, func() { check(rdb.Close()) }}
+}
+
+func crossSlotMGet(at site, c cell) contender {
+	rdb := newGoRedis(at, c)
+	rdb.SetCommandInfoResolver(rdb.NewDynamicResolver())
+	return contender{nameCrossSlot, "", func(tasks []task) batch {
+		keys, all := keysOf(tasks), make([]*task, len(tasks))
+		for i := range tasks {
+			all[i] = &tasks[i]
+		}
+		return func(ctx context.Context) error { return verifyMGet(rdb.MGet(ctx, keys...), all) }
+	}, func() { check(rdb.Close()) }}
+}

@@ -1,0 +1,102 @@
+package main
+
+import (
+	"context"
+	"crypto/tls"
+	"net"
+	"time"
+
+	"github.com/redis/rueidis"
+)
+
+func rueidisContenders(at site, c cell) (all []contender) {
+	tunings := map[string]rueidis.ClientOption{"": {}}
+	if c.callers > 1 {
+		tunings["MaxFlushDelay"] = rueidis.ClientOption{MaxFlushDelay: 20 * time.Microsecond}
+		tunings["PipelineMultiplex"] = rueidis.ClientOption{PipelineMultiplex: 2}
+	}
+	for tuning, opts := range tunings {
+		opts.InitAddress, opts.DisableCache = at.addrs, true
+		opts.DialCtxFn = func(ctx context.Context, addr string, _ *net.Dialer, _ *tls.Config) (net.Conn, error) {
+			return at.dial(ctx, "tcp", addr)
+		}
+		client := must(rueidis.NewClient(opts))
+		doMulti := rueidisDoMulti
+		if c.groups() {
+			doMulti = rueidisDoMultiByTag
+		}
+		all = append(all, contender{nameDoMulti, tuning, func(tasks []task) batch { return doMulti(client, tasks) }, client.Close})
+		if c.action == get {
+			client := must(rueidis.NewClient(opts))
+			all = append(all, contender{nameMGet, tuning, func(tasks []task) batch { return rueidisMGet(client, tasks) }, client.Close})
+		}
+	}
+	return all
+}
+
+func rueidisDoMulti(client rueidis.Client, tasks []task) batch {
+	cmds := make(rueidis.Commands, len(tasks))
+	return func(ctx context.Context) (err error) {
+		for i := range tasks {
+			switch t := &tasks[i]; t.action {
+			case get:
+				cmds[i] = client.B().Get().Key(t.key).Build()
+			case put:
+				cmds[i] = client.B().Set().Key(t.key).Value(t.value).Build()
+			case putWithTTL:
+				cmds[i] = client.B().Set().Key(t.key).Value(t.value).Ex(ttl).Build()
+			default:
+				cmds[i] = client.B().Unlink().Key(t.key).Build()
+			}
+		}
+		replies := client.DoMulti(ctx, cmds...)
+		for i := 0; i < len(tasks) && err == nil; i++ {
+			if tasks[i].action == del {
+				n, _ := replies[i].ToInt64()
+				err = verify(&tasks[i], n == 1, "")
+			} else {
+				value, replyErr := replies[i].ToString()
+				err = verify(&tasks[i], replyErr == nil, value)
+			}
+		}
+		return err
+	}
+}
+
+func rueidisDoMultiByTag(client rueidis.Client, tasks []task) batch {
+	groups := map[string]*tagGroup{}
+	return func(ctx context.Context) error {
+		groupByTag(tasks, groups)
+		cmds, order := make(rueidis.Commands, 0, len(groups)), make([]*tagGroup, 0, len(groups))
+		for _, group := range groups {
+			cmds, order = append(cmds, client.B().Mget().Key(group.keys...).Build()), append(order, group)
+		}
+		for g, reply := range client.DoMulti(ctx, cmds...) {
+			values, err := reply.ToArray()
+			for i := 0; i < len(order[g].tasks) && err == nil; i++ {
+				err = verifyMessage(order[g].tasks[i], &values[i])
+			}
+			if err != nil {
+				return err
+			}
+		}
+		return nil
+	}
+}
+
+func rueidisMGet(client rueidis.Client, tasks []task) batch {
+	keys := keysOf(tasks)
+	return func(ctx context.Context) error {
+		values, err := rueidis.MGet(client, ctx, keys)
+		for i := 0; i < len(tasks) && err == nil; i++ {
+			message := values[keys[i]]
+			err = verifyMessage(&tasks[i], &message)
+		}
+		return err
+	}
+}
+
+func verifyMessage(t *task, message *rueidis.RedisMessage) error {
+	value, err := message.ToString()
+	return verify(t, err == nil, value)
+}
