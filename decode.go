@@ -1,6 +1,7 @@
 package redisbatch
 
 import (
+	"bufio"
 	"bytes"
 	"errors"
 	"io"
@@ -25,7 +26,7 @@ const (
 // Values up to maxSlabValue bytes are cut from shared allocations of at most
 // slabSize, which saves an allocation for each and bounds what one keeps alive.
 const (
-	slabSize     = 4 << 10
+	slabSize     = 16 << 10
 	maxSlabValue = 512
 )
 
@@ -37,78 +38,78 @@ var errUnexpectedReply = errors.New("the server's reply does not fit the command
 // off from an empty one, and cost three allocations for each value of an MGET.
 type decoder struct {
 	chunk   *chunk
-	command int  // the one being answered
-	heard   bool // something has arrived
+	command int // the one being answered
 
-	line     []byte // a header, as far as it has arrived
 	inArray  bool
+	inString bool // a string's header has come, and its body is next
+	size     int  // of that string
 	ttl      time.Duration
-	value    []byte // the string being read
-	missing  int    // bytes of it, and of the CRLF after it, still to come
-	crlf     [2]byte
-	slab     []byte
 	unasking error // the refusal of the ASKING before this command
+	slab     []byte
 }
 
-// Write takes the next bytes of the replies, cut anywhere.
-func (d *decoder) Write(p []byte) (int, error) {
-	if d.chunk.broken {
-		return 0, errUnexpectedReply
-	}
-	d.heard = true
-	for rest := p; len(rest) > 0; {
-		if d.missing > 0 {
-			n := copy(d.unfilled(), rest)
-			d.filled(n)
-			rest = rest[n:]
-			continue
+// finishReply reads the rest of the current command's reply.
+func (d *decoder) finishReply(r *bufio.Reader) (err error) {
+	for command := d.command; d.command == command && err == nil; {
+		if d.inString {
+			err = d.body(r)
+		} else if !d.inArray || !d.bufferedValues(r) {
+			var line []byte
+			if line, err = r.ReadSlice('\n'); err == nil {
+				err = d.line(line)
+			}
 		}
-		end := bytes.IndexByte(rest, '\n')
-		if end < 0 {
-			d.line = append(d.line, rest...)
+	}
+	return err
+}
+
+// bufferedValues is the fast path of an MGET. It takes the strings that r holds
+// whole, in one pass over its buffer, and reports whether there were any.
+func (d *decoder) bufferedValues(r *bufio.Reader) bool {
+	buffered, _ := r.Peek(r.Buffered())
+	rest := buffered
+	for d.inArray && len(rest) > 0 && rest[0] == '$' {
+		size, digits := leadingNumber(rest[1:])
+		start := len("$\r\n") + digits
+		if digits == 0 || start+size+len("\r\n") > len(rest) || rest[start-1] != '\n' {
 			break
 		}
-		line := append(d.line, rest[:end]...)
-		d.line, rest = line[:0], rest[end+1:]
-		if len(line) < 2 || d.command == len(d.chunk.commands) || !d.header(line[0], line[1:len(line)-1]) {
-			return 0, errUnexpectedReply
+		d.answer(OK, d.keep(rest[start:start+size]))
+		rest = rest[start+size+len("\r\n"):]
+	}
+	taken, _ := r.Discard(len(buffered) - len(rest))
+	return taken > 0
+}
+
+// line takes a header, with its CRLF.
+func (d *decoder) line(line []byte) error {
+	if len(line) < len("_\r\n") || d.inString || d.command == len(d.chunk.commands) || !d.header(line[0], line[1:len(line)-2]) {
+		return errUnexpectedReply
+	}
+	return nil
+}
+
+// body reads the string whose header has come.
+func (d *decoder) body(r *bufio.Reader) (err error) {
+	var value []byte
+	rest := len("\r\n")
+	if d.size+rest <= r.Size() {
+		if value, err = r.Peek(d.size + rest); err == nil {
+			value, rest = d.keep(value[:d.size]), len(value)
 		}
+	} else {
+		value = make([]byte, d.size)
+		_, err = io.ReadFull(r, value)
 	}
-	return len(p), nil
-}
-
-// ReadFrom reads the body of a string straight into its value.
-func (d *decoder) ReadFrom(r io.Reader) (total int64, err error) {
-	for d.missing > 0 && err == nil {
-		var n int
-		n, err = r.Read(d.unfilled())
-		d.filled(n)
-		total += int64(n)
+	if err == nil {
+		_, err = r.Discard(rest)
 	}
-	if d.missing == 0 {
-		return total, nil
+	if err != nil {
+		return err
 	}
-	return total, err
-}
-
-// unfilled returns where the next bytes of a string go. In a slab, the CRLF
-// lands where the next value will be.
-func (d *decoder) unfilled() []byte {
-	size := len(d.value)
-	done := size + len(d.crlf) - d.missing
-	switch {
-	case cap(d.value) >= size+len(d.crlf):
-		return d.value[done : size+len(d.crlf)]
-	case done < size:
-		return d.value[done:]
-	}
-	return d.crlf[done-size:]
-}
-
-func (d *decoder) filled(n int) {
-	if d.missing -= n; d.missing == 0 {
-		d.answer(Result{Status: OK, Value: d.value[:len(d.value):len(d.value)], TTL: d.ttl})
-	}
+	d.inString = false
+	d.answer(OK, value)
+	return nil
 }
 
 // header handles one line, and reports whether it fits the command.
@@ -137,14 +138,14 @@ func (d *decoder) header(kind byte, text []byte) bool {
 		return d.null(shape)
 	}
 
-	n, err := strconv.ParseInt(string(text), 10, 64)
+	n, err := parseNumber(text)
 	switch {
 	case err != nil:
 		return false
 	case kind == '$' && n == -1:
 		return d.null(shape)
-	case kind == '$' && n >= 0 && n < math.MaxInt-2 && (shape == shapeValue || d.inArray):
-		d.value, d.missing = d.allocate(int(n)), int(n)+len(d.crlf)
+	case kind == '$' && n >= 0 && n < math.MaxInt32 && (shape == shapeValue || d.inArray):
+		d.inString, d.size = true, int(n)
 	case kind == '*' && !d.inArray && (shape == shapeValues && int(n) == command.itemEnd-len(k.replies) || shape == shapeTTLAndValue && n == 2):
 		d.inArray = true
 	case kind == ':' && shape == shapeTTLAndValue && d.inArray:
@@ -152,11 +153,26 @@ func (d *decoder) header(kind byte, text []byte) bool {
 			d.ttl = time.Duration(min(max(n, 1), math.MaxInt64/int64(time.Millisecond))) * time.Millisecond
 		}
 	case kind == ':' && shape == shapeNumber && n >= -1 && n <= 1:
-		d.answer(Result{Status: [...]Status{Conflict, NotFound, OK}[n+1]})
+		d.answer([...]Status{Conflict, NotFound, OK}[n+1], nil)
 	default:
 		return false
 	}
 	return true
+}
+
+// leadingNumber reads up to nine digits.
+func leadingNumber(text []byte) (n, digits int) {
+	for ; digits < min(len(text), 9) && text[digits]-'0' <= 9; digits++ {
+		n = n*10 + int(text[digits]-'0')
+	}
+	return n, digits
+}
+
+func parseNumber(text []byte) (int64, error) {
+	if n, digits := leadingNumber(text); digits > 0 && digits == len(text) {
+		return int64(n), nil
+	}
+	return strconv.ParseInt(string(text), 10, 64)
 }
 
 func (d *decoder) null(shape replyShape) bool {
@@ -164,9 +180,9 @@ func (d *decoder) null(shape replyShape) bool {
 	case shape == shapeIgnored || shape == shapeNumber || d.inArray != (shape == shapeValues):
 		return false
 	case shape == shapeStatusOrTaken:
-		d.answer(Result{Status: Conflict})
+		d.answer(Conflict, nil)
 	default:
-		d.answer(Result{Status: NotFound})
+		d.answer(NotFound, nil)
 	}
 	return true
 }
@@ -187,9 +203,11 @@ func (d *decoder) refusal(command *command, refusal error) {
 }
 
 // answer records the reply of the next item.
-func (d *decoder) answer(reply Result) {
+func (d *decoder) answer(status Status, value []byte) {
 	k := d.chunk
-	k.replies = append(k.replies, reply)
+	k.replies = k.replies[:len(k.replies)+1] // bind has made room, and it is zeroed
+	reply := &k.replies[len(k.replies)-1]
+	reply.Status, reply.Value, reply.TTL = status, value, d.ttl
 	if len(k.replies) == k.commands[d.command].itemEnd {
 		d.nextCommand()
 	}
@@ -208,17 +226,19 @@ func (d *decoder) nextCommand() {
 	d.inArray, d.ttl, d.unasking = false, 0, nil
 }
 
-// allocate returns room for a value. A new slab is sized for the chunk's other
-// items being like this one.
-func (d *decoder) allocate(size int) []byte {
+// keep returns a copy of value. A new slab is sized for the chunk's other items
+// being like this one.
+func (d *decoder) keep(value []byte) []byte {
+	size := len(value)
 	if size > maxSlabValue {
-		return make([]byte, size)
+		return bytes.Clone(value)
 	}
-	if len(d.slab) < size+len(d.crlf) {
+	if len(d.slab) < size || d.slab == nil {
 		remaining := min(len(d.chunk.items)-len(d.chunk.replies), slabSize)
-		d.slab = make([]byte, min(remaining*size+len(d.crlf), slabSize))
+		d.slab = make([]byte, min(remaining*size, slabSize))
 	}
-	value := d.slab[:size]
+	kept := d.slab[:size:size]
 	d.slab = d.slab[size:]
-	return value
+	copy(kept, value)
+	return kept
 }

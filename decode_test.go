@@ -1,9 +1,11 @@
 package redisbatch
 
 import (
+	"bufio"
 	"slices"
 	"strings"
 	"testing"
+	"testing/iotest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -30,7 +32,7 @@ func chunkExpecting(shapes ...replyShape) *chunk {
 	return k
 }
 
-func TestRepliesDecodeWhereverTheyAreCut(t *testing.T) {
+func TestOnlyRepliesThatArrivedWholeCount(t *testing.T) {
 	long := strings.Repeat("x", maxSlabValue+1)
 	stream := "+OK\r\n" + "$2\r\n\r\n\r\n" + "*2\r\n$-1\r\n$513\r\n" + long + "\r\n" + "*2\r\n:1500\r\n$0\r\n\r\n" + "_\r\n" + ":-1\r\n" + "-OOM full\r\n"
 	want := []Result{
@@ -38,15 +40,27 @@ func TestRepliesDecodeWhereverTheyAreCut(t *testing.T) {
 		{Status: OK, Value: []byte{}, TTL: 1500 * time.Millisecond}, {Status: Conflict}, {Status: Conflict},
 		{Status: Failed, Err: serverError("OOM full")},
 	}
-	for size := 1; size <= len(stream); size++ {
-		k := chunkExpecting(shapeIgnored, shapeValue, shapeValues, shapeTTLAndValue, shapeStatusOrTaken, shapeNumber, shapeStatus)
-		for piece := range slices.Chunk([]byte(stream), size) {
-			require.Less(t, len(k.replies), len(want), "a reply counted before its last byte")
-			_, err := k.decoder.Write(piece)
-			require.NoError(t, err)
-		}
-		require.Equal(t, want, k.replies)
+	var ends []int // of each item's reply
+	for _, next := range []string{"*2\r\n$-1", "$513", "*2\r\n:", "_", ":-1", "-OOM"} {
+		ends = append(ends, strings.Index(stream, next))
 	}
+	ends = append(ends, len(stream))
+	for _, buffer := range []int{16, 4096} {
+		for cut := range len(stream) + 1 {
+			k := chunkExpecting(shapeIgnored, shapeValue, shapeValues, shapeTTLAndValue, shapeStatusOrTaken, shapeNumber, shapeStatus)
+			err := decodeAll(k, bufio.NewReaderSize(iotest.OneByteReader(strings.NewReader(stream[:cut])), buffer))
+			require.Equal(t, cut < len(stream), err != nil)
+			arrived, _ := slices.BinarySearch(ends, cut+1)
+			require.Equal(t, want[:arrived], k.replies, "cut at %d", cut)
+		}
+	}
+}
+
+func decodeAll(k *chunk, r *bufio.Reader) (err error) {
+	for i := 0; i < len(k.commands) && err == nil; i++ {
+		err = k.decoder.finishReply(r)
+	}
+	return err
 }
 
 func TestAReplyThatDoesNotFitIsNoAnswer(t *testing.T) {
@@ -56,11 +70,11 @@ func TestAReplyThatDoesNotFitIsNoAnswer(t *testing.T) {
 		shapeStatus:      {"+QUEUED\r\n", ":1\r\n"},
 		shapeNumber:      {":2\r\n", "_\r\n", "+OK\r\n"},
 		shapeTTLAndValue: {"*1\r\n", "*2\r\n:5\r\n_\r\n"},
-		shapeIgnored:     {"+OK\r\n+OK\r\n"},
+		shapeIgnored:     {"_\r\n"},
 	} {
 		for _, stream := range streams {
 			k := chunkExpecting(shape)
-			_, err := k.decoder.Write([]byte(stream))
+			err := decodeAll(k, bufio.NewReader(strings.NewReader(stream)))
 			assert.ErrorIs(t, err, errUnexpectedReply, "%q", stream)
 			assert.Empty(t, k.replies, "%q", stream)
 		}

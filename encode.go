@@ -31,6 +31,7 @@ func (c *call) encode(k *chunk, groups []group) {
 	if insistOnPrimary {
 		k.addPrelude("readwrite")
 	}
+	var scratch Op
 	for g := range groups {
 		if members := &groups[g].items; members.len > 1 {
 			c.encodeGroup(k, members)
@@ -43,7 +44,7 @@ func (c *call) encode(k *chunk, groups []group) {
 			k.addPrelude("asking")
 		}
 		k.items = append(k.items, i)
-		k.endCommand(k.addOp(c.in.at(i)))
+		k.endCommand(k.addOp(c.in.at(i, &scratch)))
 	}
 	if insistOnPrimary {
 		k.addPrelude("readonly")
@@ -56,11 +57,12 @@ func (c *call) encodeGroup(k *chunk, members *queue) {
 		name, shape = "mset", shapeStatus
 	}
 	k.words = append(k.words, name)
+	var scratch Op
 	for members.len > 0 {
 		i := c.pop(members)
 		c.items[i].grouped = true
 		k.items = append(k.items, i)
-		op := c.in.at(i)
+		op := c.in.at(i, &scratch)
 		k.words = append(k.words, op.key)
 		if op.kind == opPut {
 			k.words = append(k.words, k.hold(op.value))

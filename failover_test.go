@@ -2,6 +2,7 @@ package redisbatch
 
 import (
 	"context"
+	"fmt"
 	"slices"
 	"strings"
 	"testing"
@@ -95,6 +96,11 @@ func TestReplicaReads(t *testing.T) {
 	awaitReplicas(t, cluster)
 	var log exchangeLog
 	start := func(t *testing.T) *fixture {
+		for node := range 3 { // a replica that was loading is unlisted until gossip has caught up
+			require.Eventually(t, func() bool {
+				return strings.Contains(fmt.Sprint(cluster.Admin(node).ClusterSlots(t.Context()).Val()), cluster.Addrs()[replica])
+			}, 20*time.Second, 10*time.Millisecond)
+		}
 		f := newFixture(t, cluster, &Options{ReadFromReplicas: true, MaxAttempts: 1, Hooks: log.hooks()}, readOnly)
 		log.take()
 		f.requireHits(keys...)

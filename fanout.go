@@ -29,7 +29,7 @@ type call struct {
 	items   []item
 
 	unfinished   int
-	chained      bool // some ops wait behind others
+	successors   []int // by item: the next op on its key, or 0; nil if no op waits behind another
 	replicaReads bool
 	replicaPick  int
 
@@ -60,6 +60,7 @@ type bell struct {
 // run leaves every item finished.
 func (c *call) run() {
 	if len(c.items) == 0 {
+		c.needResults()
 		return
 	}
 	if err := c.prepare(); err != nil {
@@ -71,12 +72,21 @@ func (c *call) run() {
 		if c.unfinished == 0 {
 			return
 		}
+		c.needResults()
 		c.wait()
 		c.collect()
 		if c.unfinished > 0 && c.ctx.Err() != nil {
 			c.abandon()
 			return
 		}
+	}
+}
+
+// needResults allocates the results. That is put off until the first chunks are
+// under way, when it delays nobody.
+func (c *call) needResults() {
+	if c.results == nil {
+		c.results = make([]Result, len(c.items))
 	}
 }
 
@@ -106,7 +116,7 @@ func (c *call) dispatch() {
 
 func (c *call) submit(k *chunk, route *route) {
 	opts := &c.client.opts
-	k.urgent = route.backlog.len > 0 || route.underWay > 0 || c.chained || c.replicaReads ||
+	k.urgent = route.backlog.len > 0 || route.underWay > 0 || c.successors != nil || c.replicaReads ||
 		opts.MaxParallelism != math.MaxInt || !k.small()
 	if opts.Hooks.Exchange != nil {
 		k.queuedAt = time.Now()

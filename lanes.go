@@ -60,6 +60,7 @@ func (l *lanes) startLane() {
 }
 
 func (l *lanes) run(crowded bool) {
+	growStack()
 	if crowded {
 		runtime.Gosched() // let the callers that are ready to run join this pipeline
 	}
@@ -77,6 +78,16 @@ func (l *lanes) run(crowded bool) {
 	}
 	l.running--
 	l.mu.Unlock()
+}
+
+// growStack gives a new goroutine the stack that go-redis will need, while there
+// is nothing on it to move. Left to grow by itself it is copied several times,
+// which is a tenth of the cost of a small call.
+//
+//go:noinline
+func growStack() {
+	var frame [8 << 10]byte
+	runtime.KeepAlive(&frame)
 }
 
 // take moves one pipeline's worth from the queue to chunks. It needs l.mu held.

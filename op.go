@@ -110,8 +110,6 @@ func (op *Op) validate() error {
 	return nil
 }
 
-func (op *Op) size() int { return len(op.key) + len(op.value) + len(op.old) }
-
 // input presents any method's argument as ops, without copying it. Only the
 // caller's goroutine reads it, so the caller has it back at the return.
 type input struct {
@@ -120,21 +118,28 @@ type input struct {
 	keys  []string
 	items []Item
 	ops   []Op
-
-	current Op
 }
 
-// at returns op i, which is good until at is called again.
-func (in *input) at(i int) *Op {
-	op := &in.current
+// at returns op i, which it may build in scratch.
+func (in *input) at(i int, scratch *Op) *Op {
 	switch {
 	case in.keys != nil:
-		op.kind, op.key = in.kind, in.keys[i]
+		scratch.kind, scratch.key = in.kind, in.keys[i]
 	case in.items != nil:
 		item := &in.items[i]
-		op.kind, op.key, op.value, op.ttl = in.kind, item.Key, item.Value, item.TTL
+		scratch.kind, scratch.key, scratch.value, scratch.ttl = in.kind, item.Key, item.Value, item.TTL
 	default:
 		return &in.ops[i]
 	}
-	return op
+	return scratch
+}
+
+func (in *input) key(i int) string {
+	switch {
+	case in.keys != nil:
+		return in.keys[i]
+	case in.items != nil:
+		return in.items[i].Key
+	}
+	return in.ops[i].key
 }

@@ -8,12 +8,12 @@ import (
 
 // item is the progress of the op at the same index.
 type item struct {
-	next      int // in the queue that holds it
-	successor int // the next op on the same key, or 0 for none
-	slot      uint16
-	kind      opKind
-	attempts  uint8 // that have failed
-	hops      uint8
+	next     int   // in the queue that holds it
+	size     int32 // of its key and values
+	slot     uint16
+	kind     opKind
+	attempts uint8 // that have failed
+	hops     uint8
 
 	finished    bool
 	blocked     bool // it starts out behind an earlier op on its key
@@ -57,17 +57,19 @@ func (c *call) interrupted(i int) bool { return i%4096 == 0 && c.ctx.Err() != ni
 // prepare checks and hashes the ops, and plans all that can start.
 func (c *call) prepare() error {
 	topology := c.client.topology
+	var scratch Op
 	writes := 0
 	for i := range c.items {
 		if c.interrupted(i) {
 			return contextError(c.ctx)
 		}
-		op, item := c.in.at(i), &c.items[i]
+		op, item := c.in.at(i, &scratch), &c.items[i]
 		if err := op.validate(); err != nil {
 			c.fail(i, Failed, err)
 			continue
 		}
-		item.kind = op.kind
+		item.kind, item.size = op.kind, int32(len(op.key)+len(op.value)+len(op.old))
+		item.alone = op.kind != opGet && (op.kind != opPut || op.ttl != 0)
 		if op.kind.writes() {
 			writes++
 		}
@@ -107,13 +109,13 @@ func (c *call) chainByKey(writes int) {
 	// for a write that only says that its key is written.
 	table := c.emptyTable(writes)
 	find := func(i int) *int {
-		key := c.in.at(i).key
+		key := c.in.key(i)
 		for h := int(maphash.String(keySeed, key)); ; h++ {
 			entry := &table[h&(len(table)-1)]
 			if *entry == 0 {
 				return entry
 			}
-			if j := max(*entry, -*entry) - 1; c.items[j].slot == c.items[i].slot && c.in.at(j).key == key {
+			if j := max(*entry, -*entry) - 1; c.items[j].slot == c.items[i].slot && c.in.key(j) == key {
 				return entry
 			}
 		}
@@ -132,7 +134,10 @@ func (c *call) chainByKey(writes int) {
 		}
 		entry := find(i)
 		if *entry > 0 {
-			c.items[*entry-1].successor, item.blocked, c.chained = i, true, true
+			if c.successors == nil {
+				c.successors = make([]int, len(c.items))
+			}
+			c.successors[*entry-1], item.blocked = i, true
 		}
 		if *entry != 0 || item.kind.writes() {
 			*entry = i + 1
@@ -197,19 +202,18 @@ func (c *call) cut(r int) *chunk {
 	k.node, k.route, k.replica, k.bell, k.ctx = route.node, r, route.replica, c.bell, c.ctx
 
 	most := min(route.backlog.len, opts.MaxKeysPerPipeline)
-	table, groups := c.emptyTable(2*most), c.groups[:0]
+	table, groups := c.emptyTable(most), c.groups[:0]
 	for taken := range most {
-		op := c.in.at(route.backlog.head)
-		if taken > 0 && k.bytes+op.size() > opts.MaxBytesPerPipeline {
+		item := &c.items[route.backlog.head]
+		if taken > 0 && k.bytes+int(item.size) > opts.MaxBytesPerPipeline {
 			break
 		}
-		k.bytes += op.size()
+		k.bytes += int(item.size)
 		i := c.pop(&route.backlog)
-		item := &c.items[i]
 		k.attempt = max(k.attempt, int(item.attempts)+1)
 
-		g, key := len(groups), int(item.slot)+int(op.kind)*NumSlots
-		if !item.alone && !item.asking && (op.kind == opGet || op.kind == opPut && op.ttl == 0) {
+		g, key := len(groups), int(item.slot)+int(item.kind)*NumSlots
+		if !item.alone && !item.asking {
 			for h := int(item.slot); ; h++ {
 				entry := &table[h&(len(table)-1)]
 				if *entry == 0 {

@@ -18,7 +18,7 @@ func (c *Client) acquireCall(ctx context.Context, in input) *call {
 		acquired = &call{client: c, bell: &bell{ring: make(chan struct{}, 1)}}
 	}
 	acquired.ctx, acquired.in, acquired.unfinished = ctx, in, in.len
-	acquired.results, acquired.items = make([]Result, in.len), zeroed(acquired.items, in.len)
+	acquired.items = zeroed(acquired.items, in.len)
 	return acquired
 }
 

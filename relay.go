@@ -1,6 +1,7 @@
 package redisbatch
 
 import (
+	"bufio"
 	"bytes"
 	"context"
 	"errors"
@@ -20,7 +21,8 @@ func (t *topology) relay(ctx context.Context, chunks []*chunk) error {
 		for c := range k.commands {
 			reply, err := t.relayCommand(ctx, &k.commands[c])
 			if err == nil {
-				_, err = k.decoder.Write(reply)
+				k.heard = true
+				err = k.decoder.finishReply(bufio.NewReader(bytes.NewReader(reply)))
 			}
 			if err != nil {
 				return err

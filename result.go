@@ -9,7 +9,7 @@ import (
 type Result struct {
 	// Value is what a read with status OK found, and is then not nil, even when
 	// empty. It is the caller's own and overlaps no other result. Small values
-	// share allocations, so keeping one can keep up to 4 KiB alive.
+	// share allocations, so keeping one can keep up to 16 KiB alive.
 	Value []byte
 
 	// TTL is the remaining life that a GetWithTTL with status OK found: 0 for no

@@ -1,9 +1,13 @@
 package redisbatch
 
 import (
+	"bufio"
+	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"slices"
 
@@ -16,6 +20,8 @@ import (
 //   - It calls a command's Args in order to write it. No call, no bytes.
 //   - It does not send a pipeline again that holds a RawWriteToCmd.
 //   - A RawWriteToCmd keeps no state between replies, so commands can share one.
+//   - It writes a reply's lines with Write and its strings with io.CopyN from
+//     the connection's bufio.Reader, and stops at the first error.
 //   - A *string argument is written as the string.
 //   - It drops a connection whose pipeline's first command reports READONLY.
 //
@@ -25,9 +31,11 @@ import (
 
 // wire is the part of a chunk that faces go-redis.
 type wire struct {
-	raw     *redis.RawWriteToCmd // pours every reply into decoder
+	raw     *redis.RawWriteToCmd // writes every reply to the wire itself
 	decoder decoder
-	broken  bool // go-redis has reported a failure
+	header  []byte // as far as it has come
+	heard   bool   // some of a reply has come
+	broken  bool   // go-redis has reported a failure
 
 	// args[i] points to words[i] and cmders[i] to commands[i], over their whole
 	// capacity, so that they are only made again when those slices grow.
@@ -36,13 +44,53 @@ type wire struct {
 }
 
 func newWire(k *chunk) wire {
-	return wire{raw: redis.NewRawWriteToCmd(context.Background(), &k.decoder, "redisbatch")}
+	return wire{raw: redis.NewRawWriteToCmd(context.Background(), &k.wire, "redisbatch")}
 }
 
 func (w *wire) recycled() wire {
 	w.raw.SetErr(nil)
-	return wire{raw: w.raw, decoder: decoder{line: w.decoder.line[:0]}, args: w.args, cmders: w.cmders}
+	return wire{raw: w.raw, header: w.header[:0], args: w.args, cmders: w.cmders}
 }
+
+// Write takes the header lines of the replies, which come in pieces.
+func (w *wire) Write(p []byte) (int, error) {
+	if w.broken {
+		return 0, errUnexpectedReply
+	}
+	w.heard = true
+	if w.header = append(w.header, p...); !bytes.HasSuffix(p, []byte{'\n'}) {
+		return len(p), nil
+	}
+	line := w.header
+	w.header = line[:0]
+	return len(p), w.decoder.line(line)
+}
+
+// ReadFrom takes the body of a string. At an array's first string it takes the
+// rest of the array too, which saves go-redis an allocation and several calls
+// for each value.
+func (w *wire) ReadFrom(r io.Reader) (int64, error) {
+	d := &w.decoder
+	body, ok := r.(*io.LimitedReader)
+	if !ok || !d.inString {
+		return 0, errUnexpectedReply
+	}
+	conn, direct := body.R.(*bufio.Reader)
+	if !direct {
+		return int64(d.size + 2), d.body(bufio.NewReaderSize(r, 0))
+	}
+	if err := d.body(conn); err != nil || !d.inArray {
+		return body.N, err
+	}
+	return 0, cmp.Or(d.finishReply(conn), error(replyTaken{}))
+}
+
+// replyTaken stops go-redis from reading on in a reply. It passes for a
+// server's error, after which go-redis goes on to the next command.
+type replyTaken struct{}
+
+func (replyTaken) Error() string { return "redisbatch: the reply has been read" }
+func (replyTaken) RedisError()   {}
 
 // A command is a stretch of its chunk's words, as a redis.Cmder.
 type command struct {
@@ -79,7 +127,7 @@ func (c *command) Args() []any {
 }
 
 func (c *command) SetErr(err error) {
-	if err != nil {
+	if _, taken := err.(replyTaken); err != nil && !taken { //nolint:errorlint // it is never wrapped
 		c.chunk.broken = true
 		c.RawWriteToCmd.SetErr(err)
 	}
@@ -130,7 +178,7 @@ func (t *topology) send(n *node, chunks []*chunk) (down bool, err error) {
 	for _, k := range chunks {
 		complete = complete && len(k.replies) == len(k.items)
 		sent = sent || k.reached > 0
-		answered = answered || k.decoder.heard
+		answered = answered || k.heard
 	}
 	if answered {
 		n.trust()

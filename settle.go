@@ -41,13 +41,17 @@ func (c *call) settle(k *chunk) {
 		s.err = s.blame(k.err)
 	}
 	for pos, i := range k.items {
+		status := Unknown
+		if pos < len(k.replies) {
+			status = k.replies[pos].Status
+		}
 		switch {
-		case k.replica && (pos >= len(k.replies) || k.replies[pos].Status != OK):
+		case status == OK || !k.replica && (status == NotFound || status == Conflict):
+			c.finish(i, &k.replies[pos])
+		case k.replica:
 			// Even a miss: a replica takes a key that has migrated for a missing one.
 			c.turnToPrimary(i)
-		case pos < len(k.replies) && k.replies[pos].Status != Failed:
-			c.finish(i, &k.replies[pos])
-		case pos < len(k.replies):
+		case status == Failed:
 			c.settleRefusal(i, k.replies[pos].Err, &s)
 		case pos < k.reached && c.items[i].kind.writes() && !c.client.resendWrites:
 			c.fail(i, Unknown, s.blame(k.err))
@@ -131,13 +135,22 @@ func (c *call) redirect(i int, ask bool, refusal error, s *settlement) {
 
 // finish gives item i its result, and lets the next op on its key go.
 func (c *call) finish(i int, result *Result) {
-	item := &c.items[i]
-	c.results[i], item.finished = *result, true
+	to := &c.results[i] // field by field, which is faster than a copy of the whole
+	to.Value, to.TTL, to.Err, to.Status = result.Value, result.TTL, result.Err, result.Status
+	c.items[i].finished = true
 	c.tally[result.Status]++
 	c.unfinished--
-	if item.successor != 0 {
-		c.push(&c.unplanned, item.successor)
+	if next := c.takeSuccessor(i); next != 0 {
+		c.push(&c.unplanned, next)
 	}
+}
+
+// takeSuccessor unchains the next op on the key of item i. It returns 0 for none.
+func (c *call) takeSuccessor(i int) (next int) {
+	if c.successors != nil {
+		next, c.successors[i] = c.successors[i], 0
+	}
+	return next
 }
 
 var errAfterUnknown = errors.New("not sent, because an earlier write to the key has an unknown outcome")
@@ -145,10 +158,11 @@ var errAfterUnknown = errors.New("not sent, because an earlier write to the key 
 // fail finishes item i as Failed or Unknown. An Unknown write may yet land, on
 // top of whatever followed it, so the later ops on its key fail unsent.
 func (c *call) fail(i int, status Status, err error) {
+	c.needResults()
 	c.causes.add(err)
 	later := 0
 	if status == Unknown {
-		later, c.items[i].successor = c.items[i].successor, 0
+		later = c.takeSuccessor(i)
 	}
 	c.finish(i, &Result{Status: status, Err: err})
 	if later == 0 {
@@ -158,8 +172,7 @@ func (c *call) fail(i int, status Status, err error) {
 		err = &NodeError{nodeErr.Addr, fmt.Errorf("%w: %w", errAfterUnknown, nodeErr.Err)}
 	}
 	for later != 0 {
-		i = later
-		later, c.items[i].successor = c.items[i].successor, 0
+		i, later = later, c.takeSuccessor(later)
 		c.finish(i, &Result{Status: Failed, Err: err})
 	}
 }

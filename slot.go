@@ -12,9 +12,16 @@ type SlotRange struct{ Start, End int }
 // hash tag (at least one byte between its first "{" and the next "}"), only
 // the tag is hashed.
 func Slot(key string) int {
-	if open := strings.IndexByte(key, '{'); open >= 0 {
-		if n := strings.IndexByte(key[open+1:], '}'); n > 0 {
-			key = key[open+1 : open+1+n]
+	open := 0
+	if !strings.HasPrefix(key, "{") { // where tags usually are
+		open = strings.IndexByte(key, '{')
+	}
+	for end := open + 1; open >= 0 && end < len(key); end++ { // tags are too short for IndexByte to pay
+		if key[end] == '}' {
+			if end > open+1 {
+				key = key[open+1 : end]
+			}
+			break
 		}
 	}
 	return int(crc16(key) % NumSlots)
