@@ -9,9 +9,13 @@ import (
 	"time"
 )
 
-// window is how many chunks one call keeps under way to one node: enough to
-// hide the round trip, and few enough to bound the memory of a huge batch.
-const window = 4
+// These bound the chunks that one call has under way to one node. A backlog that
+// fits the burst goes in one round trip. A longer one is streamed: two chunks
+// keep the node busy, and more would only make other callers wait longer.
+const (
+	burstWindow  = 4
+	streamWindow = 2
+)
 
 // A call is one batch on its way through plan, send and settle.
 //
@@ -47,8 +51,8 @@ type call struct {
 	causes    causeSet
 	bytesSent int
 
-	groups []group // scratch space of cut
-	table  []int   // scratch space of cut and chainByKey
+	groups []group  // scratch space of cut
+	table  []uint64 // scratch space of cut and chainByKey
 }
 
 // A bell wakes a call when its chunks come back. It may ring for nothing.
@@ -99,8 +103,7 @@ func (c *call) dispatch() {
 		sent = false
 		for r := range c.routes {
 			route := &c.routes[r]
-			if route.backlog.len == 0 || route.underWay == window ||
-				route.underWay == 0 && c.busyRoutes >= c.client.opts.MaxParallelism {
+			if !c.maySend(route) {
 				continue
 			}
 			k := c.cut(r)
@@ -114,10 +117,22 @@ func (c *call) dispatch() {
 	}
 }
 
+func (c *call) maySend(route *route) bool {
+	opts := &c.client.opts
+	if route.backlog.len == 0 {
+		return false
+	}
+	if route.underWay == 0 {
+		route.streaming = route.streaming || (route.backlog.len-1)/opts.MaxKeysPerPipeline >= burstWindow
+		return c.busyRoutes < opts.MaxParallelism
+	}
+	return route.underWay < streamWindow || !route.streaming && route.underWay < burstWindow
+}
+
 func (c *call) submit(k *chunk, route *route) {
 	opts := &c.client.opts
 	k.urgent = route.backlog.len > 0 || route.underWay > 0 || c.successors != nil || c.replicaReads ||
-		opts.MaxParallelism != math.MaxInt || !k.small()
+		opts.MaxParallelism != math.MaxInt
 	if opts.Hooks.Exchange != nil {
 		k.queuedAt = time.Now()
 	}

@@ -102,7 +102,7 @@ func TestADeadNodeIsReportedAndUsedAgainOnceItIsBack(t *testing.T) {
 		require.ErrorContains(t, err, "connection refused")
 		requireAll(t, Failed, results)
 		requireNodeError(t, f.addr(0), results)
-		assert.LessOrEqual(t, len(log.take()), 4*window, "the backlog does not find out a chunk at a time")
+		assert.LessOrEqual(t, len(log.take()), 4*burstWindow, "the backlog does not find out a chunk at a time")
 
 		require.NoError(t, cluster.Restart(0))
 		require.Eventually(t, func() bool {

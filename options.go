@@ -23,7 +23,7 @@ type Options struct {
 	// all of them. A lower figure lets a sick node delay the healthy ones.
 	MaxParallelism int
 
-	// MaxKeysPerPipeline bounds the keys in one pipeline. The default is 2,048.
+	// MaxKeysPerPipeline bounds the keys in one pipeline. The default is 1,024.
 	MaxKeysPerPipeline int
 
 	// MaxBytesPerPipeline bounds the bytes of keys and values sent in one
@@ -68,7 +68,7 @@ func (o *Options) withDefaults() (Options, error) {
 	r.MaxAttempts = cmp.Or(r.MaxAttempts, 2)
 	r.RetryBackoff = cmp.Or(r.RetryBackoff, 100*time.Millisecond)
 	r.MaxParallelism = cmp.Or(r.MaxParallelism, math.MaxInt)
-	r.MaxKeysPerPipeline = cmp.Or(r.MaxKeysPerPipeline, 2048)
+	r.MaxKeysPerPipeline = cmp.Or(r.MaxKeysPerPipeline, 1024)
 	r.MaxBytesPerPipeline = cmp.Or(r.MaxBytesPerPipeline, 1<<20)
 	return r, nil
 }

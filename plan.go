@@ -1,10 +1,6 @@
 package redisbatch
 
-import (
-	"hash/maphash"
-	"math/bits"
-	"math/rand/v2"
-)
+import "math/rand/v2"
 
 // item is the progress of the op at the same index.
 type item struct {
@@ -45,10 +41,11 @@ func (c *call) pop(q *queue) int {
 
 // A route is a call's traffic to one node in one role.
 type route struct {
-	node     *node
-	replica  bool
-	backlog  queue
-	underWay int // chunks
+	node      *node
+	replica   bool
+	backlog   queue
+	underWay  int // chunks
+	streaming bool
 }
 
 // interrupted looks at the context now and then in a loop over a whole batch.
@@ -97,59 +94,6 @@ func (c *call) prepare() error {
 		}
 	}
 	return nil
-}
-
-var keySeed = maphash.MakeSeed()
-
-// chainByKey puts each op on a written key behind the one before it. Their
-// order in a pipeline would not do: a redirected op is overtaken by the next.
-// It stops early if the context ends.
-func (c *call) chainByKey(writes int) {
-	// An entry is 0 when free, i+1 for the last op chained so far, and -(i+1)
-	// for a write that only says that its key is written.
-	table := c.emptyTable(writes)
-	find := func(i int) *int {
-		key := c.in.key(i)
-		for h := int(maphash.String(keySeed, key)); ; h++ {
-			entry := &table[h&(len(table)-1)]
-			if *entry == 0 {
-				return entry
-			}
-			if j := max(*entry, -*entry) - 1; c.items[j].slot == c.items[i].slot && c.in.key(j) == key {
-				return entry
-			}
-		}
-	}
-	if writes < c.unfinished { // a read may come before the write to its key
-		for i := 0; i < len(c.items) && !c.interrupted(i); i++ {
-			if c.items[i].kind.writes() {
-				*find(i) = -(i + 1)
-			}
-		}
-	}
-	for i := 0; i < len(c.items) && !c.interrupted(i); i++ {
-		item := &c.items[i]
-		if item.finished {
-			continue
-		}
-		entry := find(i)
-		if *entry > 0 {
-			if c.successors == nil {
-				c.successors = make([]int, len(c.items))
-			}
-			c.successors[*entry-1], item.blocked = i, true
-		}
-		if *entry != 0 || item.kind.writes() {
-			*entry = i + 1
-		}
-	}
-}
-
-// emptyTable returns a zeroed open-addressing table for n entries. Its length
-// is a power of two.
-func (c *call) emptyTable(n int) []int {
-	c.table = zeroed(c.table, 1<<bits.Len(uint(n+n/2)))
-	return c.table
 }
 
 // plan queues item i for the node that owns its slot, by what is known now.
@@ -217,11 +161,11 @@ func (c *call) cut(r int) *chunk {
 			for h := int(item.slot); ; h++ {
 				entry := &table[h&(len(table)-1)]
 				if *entry == 0 {
-					*entry = g + 1
+					*entry = uint64(g + 1)
 					break
 				}
 				if groups[*entry-1].key == key {
-					g = *entry - 1
+					g = int(*entry - 1)
 					break
 				}
 			}

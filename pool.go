@@ -59,7 +59,7 @@ func (c *Client) releaseChunk(k *chunk) {
 }
 
 // zeroed returns n zero elements, in the array of s if that is large enough.
-func zeroed[T int | item](s []T, n int) []T {
+func zeroed[T uint64 | item](s []T, n int) []T {
 	if n > cap(s) {
 		return make([]T, n)
 	}

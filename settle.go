@@ -145,14 +145,6 @@ func (c *call) finish(i int, result *Result) {
 	}
 }
 
-// takeSuccessor unchains the next op on the key of item i. It returns 0 for none.
-func (c *call) takeSuccessor(i int) (next int) {
-	if c.successors != nil {
-		next, c.successors[i] = c.successors[i], 0
-	}
-	return next
-}
-
 var errAfterUnknown = errors.New("not sent, because an earlier write to the key has an unknown outcome")
 
 // fail finishes item i as Failed or Unknown. An Unknown write may yet land, on

@@ -16,7 +16,7 @@ func (s *session) measureGrowth() {
 	few := *s
 	few.rounds = min(s.rounds, 5)
 	printTable("Growth", []string{
-		"Batch", "CPU ns per key at 10,000", "At 1,000,000", "Ratio", "Bytes allocated per key, beyond the results", "KiB kept afterwards",
+		"Batch", "CPU ns per key at 10,000", "At 1,000,000", "Ratio", "Bytes allocated per key, beyond the results", "KiB left in pools",
 	}, []cell{
 		{name: "get, scattered", keys: keys},
 		{name: "get, one slot", keys: keys, tags: 1},
@@ -34,13 +34,12 @@ func (s *session) measureGrowth() {
 		for part := range slices.Chunk(tasks, smallBatch) {
 			small.once = append(small.once, client.prepare(part))
 		}
-		check(small.once[0](s.ctx))
-		before := liveHeap()
 		few.race([]*entrant{small, huge})
 		check(huge.once[0](s.ctx))
-		kept := liveHeap() - before
+		// A pool keeps its contents through one collection, and not through two.
+		withPools := liveHeap()
+		kept := withPools - liveHeap()
 		runtime.KeepAlive(huge)
-		runtime.KeepAlive(small)
 
 		result := float64(reflect.TypeFor[redisbatch.Result]().Size())
 		if c.action == get {
@@ -54,7 +53,6 @@ func (s *session) measureGrowth() {
 	})
 }
 
-// liveHeap collects once, which leaves pools their contents.
 func liveHeap() int64 {
 	runtime.GC()
 	var stats runtime.MemStats
