@@ -1,0 +1,218 @@
+package otelbatch
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"go.opentelemetry.io/otel/attribute"
+	"go.opentelemetry.io/otel/codes"
+	sdkmetric "go.opentelemetry.io/otel/sdk/metric"
+	"go.opentelemetry.io/otel/sdk/metric/metricdata"
+	sdktrace "go.opentelemetry.io/otel/sdk/trace"
+	"go.opentelemetry.io/otel/sdk/trace/tracetest"
+	"go.opentelemetry.io/otel/trace"
+
+	"github.com/redisbatch/redisbatch"
+	"github.com/redisbatch/redisbatch/clustertest"
+	"github.com/redisbatch/redisbatch/internal/rig"
+)
+
+func TestMain(m *testing.M) { rig.Main(m) }
+
+type observed struct {
+	*redisbatch.Client
+	rdb     *redis.ClusterClient
+	spans   *tracetest.InMemoryExporter
+	metrics *sdkmetric.ManualReader
+}
+
+func observe(t *testing.T, cluster rig.Cluster, sampler sdktrace.Sampler) observed {
+	o := observed{rdb: rig.Client(t, cluster.Addrs()), spans: tracetest.NewInMemoryExporter(), metrics: sdkmetric.NewManualReader()}
+	hooks, err := Hooks(&Options{
+		TracerProvider: sdktrace.NewTracerProvider(sdktrace.WithSyncer(o.spans), sdktrace.WithSampler(sampler)),
+		MeterProvider:  sdkmetric.NewMeterProvider(sdkmetric.WithReader(o.metrics)),
+		Attributes:     []attribute.KeyValue{attribute.String("cluster", "main")},
+	})
+	require.NoError(t, err)
+	o.Client, err = redisbatch.New(o.rdb, &redisbatch.Options{Hooks: hooks})
+	require.NoError(t, err)
+	return o
+}
+
+// lastCall returns the span that ended last, and the others.
+func (o observed) lastCall() (tracetest.SpanStub, tracetest.SpanStubs) {
+	spans := o.spans.GetSpans()
+	return spans[len(spans)-1], spans[:len(spans)-1]
+}
+
+func valueOf(attributes []attribute.KeyValue, key attribute.Key) attribute.Value {
+	set := attribute.NewSet(attributes...)
+	value, _ := set.Value(key)
+	return value
+}
+
+func TestALargeCallIsOneSpanAndAFewPerNode(t *testing.T) {
+	rig.Each(t, func(t *testing.T, cluster rig.Cluster) {
+		o := observe(t, cluster, sdktrace.AlwaysSample())
+		keys, items := make([]string, 10_000), make([]redisbatch.Item, 4000)
+		for i := range keys {
+			keys[i] = fmt.Sprint("secret:", i)
+		}
+		for i := range items {
+			items[i] = redisbatch.Item{Key: keys[i], Value: []byte("secret")}
+		}
+		_, err := o.PutMany(t.Context(), items)
+		require.NoError(t, err)
+		assert.NotContains(t, fmt.Sprintf("%+v", o.spans.GetSpans()), "secret")
+		o.spans.Reset()
+		_, err = o.GetMany(t.Context(), keys)
+		require.NoError(t, err)
+		assert.NotContains(t, fmt.Sprintf("%+v", o.spans.GetSpans()), "secret")
+
+		call, exchanges := o.lastCall()
+		assert.Equal(t, "GetMany", call.Name)
+		assert.Equal(t, trace.SpanKindClient, call.SpanKind)
+		assert.Equal(t, codes.Unset, call.Status.Code)
+		commands := 0
+		for node := range 3 {
+			commands += cluster.CommandCount(node, "get") + cluster.CommandCount(node, "mget")
+		}
+		assert.Subset(t, call.Attributes, []attribute.KeyValue{
+			attribute.String("db.system.name", "redis"), attribute.String("db.operation.name", "GetMany"),
+			attribute.Int("db.operation.batch.size", 10_000), attribute.String("cluster", "main"),
+			attribute.Int("redisbatch.items.ok", 4000), attribute.Int("redisbatch.items.not_found", 6000),
+			attribute.Int("redisbatch.commands", commands),
+		})
+
+		perNode, misses := map[string]int{}, int64(0)
+		for _, span := range exchanges {
+			assert.Equal(t, call.SpanContext.SpanID(), span.Parent.SpanID())
+			assert.Equal(t, codes.Unset, span.Status.Code)
+			assert.WithinRange(t, span.StartTime, call.StartTime, span.EndTime)
+			perNode[fmt.Sprint(valueOf(span.Attributes, "server.address").AsString(), ":", valueOf(span.Attributes, "server.port").AsInt64())]++
+			misses += valueOf(span.Attributes, "redisbatch.items.not_found").AsInt64()
+		}
+		addrs := cluster.Addrs()
+		assert.Equal(t, map[string]int{addrs[0]: 4, addrs[1]: 4, addrs[2]: 4}, perNode)
+		assert.EqualValues(t, 6000, misses)
+	})
+}
+
+func TestOnlyTheSickNodesExchangeIsAnError(t *testing.T) {
+	cluster := clustertest.Run(t, 3)
+	o := observe(t, cluster, sdktrace.AlwaysSample())
+	keys := append(rig.KeysOn(cluster, 0, 2, "secret:"), rig.KeysOn(cluster, 1, 2, "secret:")...)
+	_, err := o.GetMany(t.Context(), keys)
+	require.NoError(t, errors.Join(err, cluster.Freeze(0)))
+	o.spans.Reset()
+
+	ctx, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
+	defer cancel()
+	_, err = o.DeleteMany(ctx, keys)
+	require.Error(t, err)
+	call, exchanges := o.lastCall()
+	require.Len(t, exchanges, 2)
+	assert.Equal(t, codes.Unset, exchanges[0].Status.Code)
+	for _, span := range []tracetest.SpanStub{call, exchanges[1]} {
+		assert.Equal(t, codes.Error, span.Status.Code)
+		assert.Subset(t, span.Attributes, []attribute.KeyValue{attribute.String("error.type", "timeout"), attribute.Int("redisbatch.items.unknown", 2)})
+	}
+	assert.NotContains(t, fmt.Sprintf("%+v", o.spans.GetSpans()), "secret")
+}
+
+// pipelineCounter counts the pipelines of GETs on a go-redis client.
+type pipelineCounter struct{ atomic.Int32 }
+
+func (*pipelineCounter) DialHook(next redis.DialHook) redis.DialHook          { return next }
+func (*pipelineCounter) ProcessHook(next redis.ProcessHook) redis.ProcessHook { return next }
+func (c *pipelineCounter) ProcessPipelineHook(next redis.ProcessPipelineHook) redis.ProcessPipelineHook {
+	return func(ctx context.Context, cmds []redis.Cmder) error {
+		if cmds[0].Name() == "get" {
+			c.Add(1)
+		}
+		return next(ctx, cmds)
+	}
+}
+
+func TestCallsThatShareAPipelineKeepTheirOwnSpans(t *testing.T) {
+	const calls = 100
+	cluster := clustertest.Run(t, 1)
+	o := observe(t, cluster, sdktrace.AlwaysSample())
+	var pipelines pipelineCounter
+	o.rdb.OnNewNode(func(node *redis.Client) { node.AddHook(&pipelines) })
+	require.NoError(t, cluster.Delay(0, 50*time.Millisecond))
+	var callers sync.WaitGroup
+	for range calls {
+		callers.Go(func() {
+			_, err := o.GetMany(t.Context(), []string{"key"})
+			assert.NoError(t, err)
+		})
+	}
+	callers.Wait()
+
+	require.Less(t, int(pipelines.Load()), calls)
+	traces := map[trace.TraceID][]string{}
+	for _, span := range o.spans.GetSpans() {
+		traces[span.SpanContext.TraceID()] = append(traces[span.SpanContext.TraceID()], span.Name)
+		assert.EqualValues(t, 1, valueOf(span.Attributes, "redisbatch.items").AsInt64())
+	}
+	require.Len(t, traces, calls)
+	for _, names := range traces {
+		assert.Equal(t, []string{"PIPELINE", "GetMany"}, names)
+	}
+}
+
+func TestMetricsCountUnsampledCallsToo(t *testing.T) {
+	cluster := clustertest.Run(t, 3)
+	o := observe(t, cluster, sdktrace.NeverSample())
+	_, err := o.Do(t.Context(), []redisbatch.Op{redisbatch.Put("a", nil, 0), redisbatch.Get("b"), {}})
+	require.Error(t, err)
+	require.NoError(t, cluster.Stop(cluster.NodeOf("a")))
+	require.NoError(t, cluster.MoveSlot(redisbatch.Slot("a"), cluster.NodeOf("b")))
+	_, err = o.Do(t.Context(), []redisbatch.Op{redisbatch.Get("a")})
+	require.NoError(t, errors.Join(err, cluster.MoveSlot(redisbatch.Slot("b"), 1)))
+	_, err = o.Do(t.Context(), []redisbatch.Op{redisbatch.Get("b")})
+	require.NoError(t, err)
+
+	var collected metricdata.ResourceMetrics
+	require.NoError(t, o.metrics.Collect(t.Context(), &collected))
+	got := map[string]int64{}
+	for _, m := range collected.ScopeMetrics[0].Metrics {
+		switch data := m.Data.(type) {
+		case metricdata.Sum[int64]:
+			for _, point := range data.DataPoints {
+				got[m.Name+" "+valueOf(point.Attributes.ToSlice(), "redisbatch.status").AsString()] = point.Value
+			}
+		case metricdata.Histogram[int64]:
+			got[m.Name] = data.DataPoints[0].Sum
+		case metricdata.Histogram[float64]:
+			for _, point := range data.DataPoints {
+				got[m.Name+" "+valueOf(point.Attributes.ToSlice(), "error.type").AsString()] = int64(point.Count)
+			}
+		}
+	}
+	assert.Equal(t, map[string]int64{
+		"db.client.operation.duration ": 2, "db.client.operation.duration invalid": 1, "redisbatch.batch.size": 5,
+		"redisbatch.items ok": 2, "redisbatch.items not_found": 2, "redisbatch.items failed": 1,
+		"redisbatch.retries ": 1, "redisbatch.redirects ": 1,
+	}, got)
+	assert.Empty(t, o.spans.GetSpans())
+}
+
+func TestErrorsFallIntoFewTypes(t *testing.T) {
+	for want, cause := range map[string]error{
+		"CROSSSLOT": redis.ErrCrossSlot, "canceled": context.Canceled, "timeout": context.DeadlineExceeded,
+		"connection": io.EOF, "moved": redisbatch.ErrMoved, "_OTHER": errors.New("other"),
+	} {
+		assert.Equal(t, want, valueOf(errorAttributes(&redisbatch.NodeError{Err: cause}), "error.type").AsString())
+	}
+}
