@@ -1,0 +1,42 @@
+package main
+
+import (
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/redisbatch/redisbatch"
+	"github.com/redisbatch/redisbatch/internal/rig"
+)
+
+func TestMain(m *testing.M) { rig.Main(m) }
+
+func TestLaterPassesHitAndTagsSaveCommandsWithTheSameAnswers(t *testing.T) {
+	rdb := rig.Client(t, rig.SharedReal(t).Addrs())
+	tags, err := redisbatch.SpreadTags("%d", 64)
+	require.NoError(t, err)
+	plain, err := dispatch(rdb, func(key string) string { return key })
+	require.NoError(t, err)
+	tagged, err := dispatch(rdb, tags.Key)
+	require.NoError(t, err)
+
+	assert.Zero(t, plain[0].hits)
+	for i := 1; i < len(plain); i++ {
+		assert.Greater(t, plain[i].hits, plain[i].routes*3/4)
+		assert.Less(t, tagged[i].commands, plain[i].commands/2)
+		assert.Equal(t, plain[i].meanPickup, tagged[i].meanPickup)
+	}
+}
+
+func TestSecondsTakeTwoBytes(t *testing.T) {
+	data, err := secondsCodec{}.Marshal(time.Hour)
+	require.NoError(t, err)
+	assert.Len(t, data, 2)
+	decoded, err := secondsCodec{}.Unmarshal(data)
+	require.NoError(t, err)
+	assert.Equal(t, time.Hour, decoded)
+	_, err = secondsCodec{}.Unmarshal(data[:1])
+	assert.Error(t, err)
+}

@@ -1,0 +1,64 @@
+package main
+
+import (
+	"io"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/redisbatch/redisbatch"
+	"github.com/redisbatch/redisbatch/clustertest"
+	"github.com/redisbatch/redisbatch/internal/faultnet"
+	"github.com/redisbatch/redisbatch/internal/rig"
+)
+
+func TestMain(m *testing.M) { rig.Main(m) }
+
+func newWarmer(t *testing.T, rdb *redis.ClusterClient, out io.Writer) *warmer {
+	client, err := redisbatch.New(rdb, &redisbatch.Options{MaxAttempts: 1})
+	require.NoError(t, err)
+	return &warmer{client: client, out: out, ttl: time.Hour, backoff: time.Millisecond}
+}
+
+func TestEveryLineIsStoredAlthoughAConnectionIsCut(t *testing.T) {
+	rig.Each(t, func(t *testing.T, cluster rig.Cluster) {
+		var faults faultnet.Dialer
+		faults.CutAfterWrite(cluster.Addrs()[0], 100_000)
+		rdb := rig.Client(t, cluster.Addrs(), func(o *redis.ClusterOptions) { o.Dialer = faults.Dial })
+		w := newWarmer(t, rdb, io.Discard)
+		in, err := open("", 25_000)
+		require.NoError(t, err)
+
+		require.NoError(t, w.warm(t.Context(), in))
+		assert.Equal(t, 25_000, w.stored)
+		assert.Positive(t, w.resent)
+		assert.EqualValues(t, 25_000, rdb.DBSize(t.Context()).Val())
+	})
+}
+
+func TestWhatCanNeverSucceedIsNamedAndNotResent(t *testing.T) {
+	var out strings.Builder
+	rdb := rig.Client(t, clustertest.Run(t, 3).Addrs())
+	w := newWarmer(t, rdb, &out)
+	err := w.warm(t.Context(), strings.NewReader("a\t1\r\nno tab\na\t2\n"+strings.Repeat("x", maxLine+1)))
+	assert.ErrorContains(t, err, "stopped at line 4")
+	assert.Contains(t, out.String(), "line 2: no tab")
+	assert.Equal(t, "2", rdb.Get(t.Context(), "a").Val())
+
+	w.ttl = -1
+	require.Error(t, w.warm(t.Context(), strings.NewReader("a\t3")))
+	assert.Contains(t, out.String(), "line 1: redisbatch: invalid item")
+	assert.Zero(t, w.resent)
+}
+
+func TestALastingOutageSaysWhereToResume(t *testing.T) {
+	cluster := clustertest.Run(t, 3)
+	w := newWarmer(t, rig.Client(t, cluster.Addrs(), func(o *redis.ClusterOptions) { o.DialerRetries = 1 }), io.Discard)
+	require.NoError(t, cluster.Stop(cluster.NodeOf("a")))
+	assert.ErrorContains(t, w.warm(t.Context(), strings.NewReader("b\t1\na\t2\n")), "resume from line 2")
+	assert.Equal(t, [2]int{1, maxSends - 1}, [2]int{w.stored, w.resent})
+}
