@@ -63,7 +63,7 @@ func main() {
 	for _, part := range []struct {
 		name string
 		run  func()
-	}{{"tags", s.measureTags}, {"growth", s.measureGrowth}, {"fairness", s.measureFairness}} {
+	}{{"tags", s.measureTags}, {"growth", s.measureGrowth}, {"fairness", s.measureFairness}, {"cache", s.measureCache}} {
 		if s.selected.MatchString(part.name) {
 			part.run()
 		}
