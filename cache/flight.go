@@ -22,8 +22,9 @@ type flight[K comparable, V any] struct {
 	refresh bool // its caller wants errors back, not absorbed
 
 	// Constant once loaded is closed.
-	loaded chan struct{}
-	misses []miss[K]
+	loaded   chan struct{}
+	misses   []miss[K]
+	detached bool // Load did not depend on the caller's context
 	loadResult[K, V]
 	shared map[string][]byte // by name: what to store for each key that has an answer and may be stored
 
@@ -57,7 +58,7 @@ func (f *flight[K, V]) run(callerCtx context.Context) {
 		f.takeLeases(ctx, f.cfg.stepTimeout(callerCtx))
 		f.findOtherTypes(ctx, f.cfg.stepTimeout(callerCtx))
 	}
-	if slices.ContainsFunc(f.misses, func(m miss[K]) bool { return m.state == stateLeased }) {
+	if f.detached = slices.ContainsFunc(f.misses, func(m miss[K]) bool { return m.state == stateLeased }); f.detached {
 		f.load(ctx)
 	} else {
 		f.load(callerCtx) // nobody else can be waiting
@@ -134,11 +135,6 @@ func (f *flight[K, V]) findOtherTypes(ctx context.Context, timeout time.Duration
 			m.state = stateBypass
 		}
 	})
-}
-
-// storable reports whether a row loaded from now on may be stored for m.
-func (m *miss[K]) storable() bool {
-	return m.state != stateBypass && m.state != stateForeign && m.state != stateUncertain
 }
 
 // load calls Load, and encodes what is to be stored.

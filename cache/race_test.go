@@ -261,6 +261,57 @@ func TestADeadHoldersLeaseLeavesTimeToLoad(t *testing.T) {
 	})
 }
 
+// The schedule:
+//
+//	holder            waiter
+//	leases, loads
+//	                  waits for half of its time, then starts a load of its own
+//	its load ends
+//	                  takes that, as its own would not end in time
+func TestAnImpatientWaiterStillTakesTheHoldersValue(t *testing.T) {
+	each(t, func(t *testing.T, w *world) {
+		for _, key := range []string{"same process", "another process"} {
+			s := w.stall()
+			slow := loading(func(ctx context.Context, keys []string) (map[string]string, error) {
+				if !s.taken.Load() {
+					return s.load(ctx, keys)
+				}
+				s.resume()
+				<-ctx.Done()
+				return nil, ctx.Err()
+			})
+			c := w.cache(slow)
+			holder := start(t.Context(), c, key)
+			<-s.reached
+			if key == "another process" {
+				c = w.cache(slow)
+			}
+			assert.Equal(t, answer{values: valuesOf(key)}, <-start(within(t, time.Second), c, key))
+			assert.NoError(t, (<-holder).err)
+		}
+	})
+}
+
+func TestCallersOfABrokenSourceDoNotQueueUpToFail(t *testing.T) {
+	each(t, func(t *testing.T, w *world) {
+		const callers = 20
+		var c *Cache[string, string]
+		c = w.cache(loading(func(context.Context, []string) (map[string]string, error) {
+			assert.Eventually(t, func() bool { return c.Stats().Waits == callers-1 }, patience, time.Millisecond)
+			time.Sleep(3 * lastPoll) // every waiter has seen this flight's lease
+			return nil, errors.New("broken")
+		}))
+		var answers []<-chan answer
+		for range callers {
+			answers = append(answers, start(t.Context(), c, "k"))
+		}
+		for _, done := range answers {
+			assert.ErrorContains(t, (<-done).err, "broken")
+		}
+		assert.Less(t, c.Stats().Loads, uint64(callers/4))
+	})
+}
+
 func TestCallersThatShareALoadGetTheirOwnValuesAndItsAbsences(t *testing.T) {
 	each(t, func(t *testing.T, w *world) {
 		resume := make(chan struct{})
