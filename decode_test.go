@@ -28,7 +28,7 @@ func chunkExpecting(shapes ...replyShape) *chunk {
 		}
 		k.endCommand(shape)
 	}
-	k.bind()
+	k.bind(k)
 	return k
 }
 

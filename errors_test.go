@@ -36,6 +36,7 @@ func TestRetryable(t *testing.T) {
 		onNode(serverError("ERR max number of clients reached")),
 		onNode(serverError("ERR Error running script (call to f_1): @user_script:1: -OOM command not allowed")),
 		&BatchError{causes: []error{onNode(serverError("NOPERM no")), onNode(io.EOF)}},
+		errors.Join(onNode(serverError("NOPERM no")), onNode(io.EOF)),
 	} {
 		assert.True(t, Retryable(err), err)
 	}

@@ -100,7 +100,7 @@ func (c *call) prepare() error {
 func (c *call) plan(i int) {
 	item := &c.items[i]
 	item.asking = false
-	owner := c.client.topology.owners[item.slot].Load()
+	owner := c.client.topology.owner(item.slot)
 	if owner == nil {
 		c.client.topology.refreshSoon()
 		c.retry(i, errUnserved, &settlement{})

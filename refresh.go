@@ -17,6 +17,7 @@ import (
 const (
 	refreshInterval = 200 * time.Millisecond // the least time between two requests for the layout
 	doubtGrace      = 50 * time.Millisecond  // a node that answers this soon after a call gave up is well
+	silenceLimit    = 400 * time.Millisecond // a busy node that is silent for this long is doubted
 	probePatience   = 100 * time.Millisecond // before the next node is asked as well
 	lastProbeWait   = 2 * time.Second        // when every node has been asked
 	censusPatience  = 300 * time.Millisecond
@@ -96,6 +97,24 @@ func (t *topology) doubt(n *node) {
 	time.AfterFunc(doubtGrace, func() {
 		if n.doubtedAt.Load() != nil {
 			t.refreshSoon()
+		}
+	})
+}
+
+// watch doubts n if it holds a pipeline and stays silent, so that a failover is
+// found also when no call has a deadline short enough to raise the doubt.
+func (t *topology) watch(n *node) {
+	if t.cluster == nil || n.watched.Load() || n.watched.Swap(true) {
+		return
+	}
+	n.answered.Store(false)
+	time.AfterFunc(silenceLimit, func() {
+		n.watched.Store(false)
+		if n.busy() {
+			if !n.answered.Load() {
+				t.doubt(n)
+			}
+			t.watch(n)
 		}
 	})
 }
@@ -209,7 +228,7 @@ var slotKeys = sync.OnceValue(func() string {
 // copyOwners takes the owners of a range of slots from go-redis's table.
 func (t *topology) copyOwners(start, end int) error {
 	keys := slotKeys()
-	var owner *node
+	owner := t.owners[start].Load()
 	for slot := start; slot <= end; slot++ {
 		client, err := t.cluster.MasterForKey(context.Background(), keys[2*slot:2*slot+2])
 		if errors.Is(err, redis.ErrClusterTopologyUnhealthy) {
@@ -221,7 +240,9 @@ func (t *topology) copyOwners(start, end int) error {
 		if owner == nil || owner.client.Load() != client {
 			owner = t.adopt(client)
 		}
-		t.owners[slot].Store(owner)
+		if t.owners[slot].Load() != owner {
+			t.owners[slot].Store(owner)
+		}
 	}
 	return nil
 }
@@ -267,8 +288,9 @@ var errNoLayout = errors.New("redisbatch: no node has told the layout of the slo
 // askLayout returns the first answer to CLUSTER SLOTS. A silent node delays it
 // only briefly, and is not asked again until it has answered or timed out.
 func (t *topology) askLayout() ([]redis.ClusterSlot, error) {
-	if custom := t.cluster.Options().ClusterSlots; custom != nil {
-		layout, err := custom(context.Background())
+	if t.customLayout != nil {
+		t.awaitCensus() // go-redis's table rules, so it must be reloaded too
+		layout, err := t.customLayout(context.Background())
 		if err != nil {
 			return nil, err
 		}

@@ -17,7 +17,7 @@ func (t *topology) relay(ctx context.Context, chunks []*chunk) error {
 		if !k.gate.pass() {
 			continue
 		}
-		k.bind()
+		k.bind(k)
 		for c := range k.commands {
 			reply, err := t.relayCommand(ctx, &k.commands[c])
 			if err == nil {

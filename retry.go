@@ -19,13 +19,16 @@ import (
 // were sent again later: true for a timeout, a cancellation, a broken
 // connection, a moving slot or a node that is loading or out of memory; false
 // for nil, [ErrInvalid], NOPERM, a wrong password or a closed client. For a
-// [*BatchError], it reports whether that is true of any cause.
+// [*BatchError] or other joined errors, it reports whether that is true of any.
 //
 // It does not say that sending again is harmless. A write whose status is
 // [Unknown] may have been applied already.
 func Retryable(err error) bool {
 	if batch, ok := errors.AsType[*BatchError](err); ok {
-		return slices.ContainsFunc(batch.causes, Retryable)
+		err = batch
+	}
+	if several, ok := err.(interface{ Unwrap() []error }); ok { //nolint:errorlint // one inside a NodeError is one item's
+		return slices.ContainsFunc(several.Unwrap(), Retryable)
 	}
 	if errors.Is(err, context.DeadlineExceeded) || errors.Is(err, context.Canceled) {
 		return true

@@ -35,7 +35,10 @@ type wire struct {
 	decoder decoder
 	header  []byte // as far as it has come
 	heard   bool   // some of a reply has come
-	broken  bool   // go-redis has reported a failure
+	broken  bool   // go-redis has reported a failure, so nothing more is a reply
+
+	lead  *wire // of the first chunk in the pipeline
+	spent bool  // of the lead: the pipeline has an error, and must not run again
 
 	// args[i] points to words[i] and cmders[i] to commands[i], over their whole
 	// capacity, so that they are only made again when those slices grow.
@@ -75,14 +78,20 @@ func (w *wire) ReadFrom(r io.Reader) (int64, error) {
 	if !ok || !d.inString {
 		return 0, errUnexpectedReply
 	}
+	size := body.N
 	conn, direct := body.R.(*bufio.Reader)
-	if !direct {
-		return int64(d.size + 2), d.body(bufio.NewReaderSize(r, 0))
+	if !direct { // slower, and right with any go-redis
+		conn = bufio.NewReaderSize(r, 0)
 	}
-	if err := d.body(conn); err != nil || !d.inArray {
-		return body.N, err
+	// An error must come with a short count. io.CopyN drops it otherwise, and the
+	// connection goes back to the pool with the rest of the reply still to come.
+	if err := d.body(conn); err != nil {
+		return 0, err
 	}
-	return 0, cmp.Or(d.finishReply(conn), error(replyTaken{}))
+	if direct && d.inArray {
+		return 0, cmp.Or(d.finishReply(conn), error(replyTaken{}))
+	}
+	return size, nil
 }
 
 // replyTaken stops go-redis from reading on in a reply. It passes for a
@@ -119,7 +128,7 @@ var harmlessArgs = []any{"ping"}
 // other way.
 func (c *command) Args() []any {
 	k := c.chunk
-	if k.broken || !k.gate.pass() {
+	if k.lead.spent || !k.gate.pass() {
 		return harmlessArgs
 	}
 	k.reached = max(k.reached, c.itemEnd)
@@ -128,7 +137,7 @@ func (c *command) Args() []any {
 
 func (c *command) SetErr(err error) {
 	if _, taken := err.(replyTaken); err != nil && !taken { //nolint:errorlint // it is never wrapped
-		c.chunk.broken = true
+		c.chunk.broken, c.chunk.lead.spent = true, true
 		c.RawWriteToCmd.SetErr(err)
 	}
 }
@@ -137,9 +146,9 @@ func (c *command) Name() string     { return c.chunk.words[c.wordStart] }
 func (c *command) FullName() string { return c.Name() }
 func (c *command) String() string   { return c.Name() }
 
-// bind readies k for go-redis, and returns its commands.
-func (k *chunk) bind() []redis.Cmder {
-	k.decoder.chunk = k
+// bind readies k for the pipeline that starts with lead, and returns its commands.
+func (k *chunk) bind(lead *chunk) []redis.Cmder {
+	k.decoder.chunk, k.lead = k, &lead.wire
 	k.replies = slices.Grow(k.replies, len(k.items))
 	if words := k.words[:cap(k.words)]; len(k.args) != len(words) {
 		k.args = make([]any, len(words))
@@ -167,6 +176,7 @@ func (t *topology) send(n *node, chunks []*chunk) (down bool, err error) {
 	if len(chunks) == 1 {
 		ctx = context.WithoutCancel(chunks[0].ctx)
 	}
+	t.watch(n)
 	client := t.clientOf(n)
 	if client == nil {
 		err = t.relay(ctx, chunks)
@@ -201,7 +211,7 @@ func (t *topology) send(n *node, chunks []*chunk) (down bool, err error) {
 func pipeline(ctx context.Context, client *redis.Client, chunks []*chunk) error {
 	pipe := client.Pipeline()
 	for _, k := range chunks {
-		if err := pipe.BatchProcess(ctx, k.bind()...); err != nil {
+		if err := pipe.BatchProcess(ctx, k.bind(chunks[0])...); err != nil {
 			return err
 		}
 	}
@@ -215,6 +225,7 @@ func (k *chunk) noteRefusal(refusal error) {
 	k.refused = true
 	if code := errorCode(refusal); code == "READONLY" || code == "MOVED" && redirectAddr(refusal.Error(), k.node) == k.node.addr {
 		k.raw.SetErr(refusal)
+		k.lead.spent = true
 	}
 }
 

@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"net"
+	"os"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -38,15 +40,17 @@ func TestNodeHooksSeeTheCommandsAndALoneCallersValues(t *testing.T) {
 	assert.Equal(t, []string{"set", "set", "set", "key"}, seen)
 }
 
+func runAgainOnError(ctx context.Context, cmds []redis.Cmder, next redis.ProcessPipelineHook) error {
+	if next(ctx, cmds) == nil {
+		return nil
+	}
+	return next(ctx, cmds)
+}
+
 func TestAHookThatRunsAFailedPipelineAgainRepeatsNoWrite(t *testing.T) {
 	cluster := clustertest.Run(t, 3)
 	f := newFaultyFixture(t, cluster, nil)
-	f.hookNodes(func(ctx context.Context, cmds []redis.Cmder, next redis.ProcessPipelineHook) error {
-		if next(ctx, cmds) == nil {
-			return nil
-		}
-		return next(ctx, cmds)
-	})
+	f.hookNodes(runAgainOnError)
 	f.store("{t}warm")
 	cluster.ResetCounts()
 	f.net.CutAfterRead(f.addr(cluster.NodeOf("t")), len("+OK\r\n"))
@@ -54,6 +58,65 @@ func TestAHookThatRunsAFailedPipelineAgainRepeatsNoWrite(t *testing.T) {
 	results, _ := f.Do(t.Context(), []Op{PutIfAbsent("{t}a", nil, 0), PutIfAbsent("{t}b", nil, 0)})
 	assert.Equal(t, []Status{OK, Unknown}, statuses(results))
 	assert.Equal(t, 2, total(cluster.CommandCount, "set"))
+}
+
+// A stallingConn times out once, after a set number of bytes, and then goes on.
+type stallingConn struct {
+	net.Conn
+	untilStall *atomic.Int64 // negative for never
+}
+
+func (c stallingConn) Read(p []byte) (int, error) {
+	left := c.untilStall.Load()
+	if left < 0 {
+		return c.Conn.Read(p)
+	}
+	n, err := 0, error(os.ErrDeadlineExceeded)
+	if left > 0 {
+		n, err = c.Conn.Read(p[:min(int64(len(p)), left)])
+	}
+	c.untilStall.Add(-int64(max(n, 1)))
+	return n, err
+}
+
+func TestATimeoutAtAnyByteLeavesNoReplyForALaterCall(t *testing.T) {
+	var untilStall atomic.Int64
+	untilStall.Store(-1)
+	rdb := redis.NewClient(&redis.Options{
+		Addr: clustertest.Run(t, 1).Addrs()[0], Protocol: rig.Protocol(), PipelineReadBufferSize: 64,
+		Dialer: func(ctx context.Context, network, addr string) (net.Conn, error) {
+			conn, err := new(net.Dialer).DialContext(ctx, network, addr)
+			return stallingConn{conn, &untilStall}, err
+		},
+	})
+	t.Cleanup(func() { _ = rdb.Close() })
+	client, err := New(rdb, &Options{MaxAttempts: 1})
+	require.NoError(t, err)
+	f := &fixture{Client: client, t: t}
+	values := map[string]string{"{t}short": "-secret\n", "{t}long": strings.Repeat("+secret\r\n", 10), "{t}next": "next"}
+	for key, value := range values {
+		f.do(Put(key, []byte(value), 0))
+	}
+
+	for _, ops := range [][]Op{
+		{Get("{t}short")}, {Get("{t}long")}, {Get("{t}short"), Get("{t}long")}, {GetWithTTL("{t}short"), GetWithTTL("{t}long")},
+	} {
+		for offset := int64(0); ; offset++ {
+			untilStall.Store(offset)
+			results, err := f.Do(t.Context(), ops)
+			stalled := untilStall.Swap(-1) < 0
+			if err != nil {
+				require.ErrorIs(t, err, os.ErrDeadlineExceeded)
+			}
+			for i, result := range results {
+				require.True(t, result.Status == Failed || string(result.Value) == values[ops[i].key])
+			}
+			require.Equal(t, "next", string(f.do(Get("{t}next"))[0].Value), "offset %d", offset)
+			if !stalled {
+				break
+			}
+		}
+	}
 }
 
 type unhashableError []string
@@ -84,6 +147,7 @@ func TestAConnectionToAServerThatBecameAReplicaIsDropped(t *testing.T) {
 		return new(net.Dialer).DialContext(ctx, network, servers[primary.Load()].Addr())
 	}})
 	t.Cleanup(func() { _ = rdb.Close() })
+	rdb.AddHook(pipelineHook(runAgainOnError))
 	client, err := New(rdb, &Options{RetryBackoff: time.Millisecond})
 	require.NoError(t, err)
 	f := &fixture{Client: client, t: t}
@@ -92,7 +156,7 @@ func TestAConnectionToAServerThatBecameAReplicaIsDropped(t *testing.T) {
 	host, port, err := net.SplitHostPort(servers[1].Addr())
 	require.NoError(t, errors.Join(err, servers[0].Admin().Do(t.Context(), "replicaof", host, port).Err()))
 	primary.Store(1)
-	f.store("after")
+	requireAll(t, OK, f.do(PutIfAbsent("after", valueOf("after"), 0)))
 	assert.Equal(t, string(valueOf("after")), servers[1].Admin().Get(t.Context(), "after").Val())
 }
 

@@ -1,6 +1,7 @@
 package redisbatch
 
 import (
+	"context"
 	"net"
 	"strings"
 	"sync"
@@ -20,6 +21,8 @@ type node struct {
 	replicas  atomic.Pointer[[]*node]
 	doubtedAt atomic.Pointer[time.Time] // when it last failed to answer; nil if it has answered since
 	probed    atomic.Bool               // a CLUSTER SLOTS is under way to it
+	watched   atomic.Bool               // a watchdog is set
+	answered  atomic.Bool               // since the watchdog was set
 	seenAt    time.Time                 // guarded by topology.mu
 
 	// Small chunks have lanes of their own, so that they never wait behind a large batch.
@@ -35,7 +38,11 @@ func (n *node) lanesFor(k *chunk) *lanes {
 
 func (n *node) busy() bool { return n.small.busy() || n.bulk.busy() }
 
+// trust records that n has answered.
 func (n *node) trust() {
+	if !n.answered.Load() {
+		n.answered.Store(true)
+	}
 	if n.doubtedAt.Load() != nil {
 		n.doubtedAt.Store(nil)
 	}
@@ -48,10 +55,11 @@ func (n *node) trust() {
 // node, which takes a whole read timeout when that node is the frozen one.
 // The table may always be wrong: servers redirect what it sends astray.
 type topology struct {
-	opts    *Options
-	cluster *redis.ClusterClient   // nil for a single server
-	owners  []atomic.Pointer[node] // by slot; an entry is nil while no owner is known
-	loaded  atomic.Bool
+	opts         *Options
+	cluster      *redis.ClusterClient                               // nil for a single server
+	owners       []atomic.Pointer[node]                             // by slot; an entry is nil while no owner is known
+	customLayout func(context.Context) ([]redis.ClusterSlot, error) // the cluster client's ClusterSlots option
+	loaded       atomic.Bool
 
 	// go-redis takes mu, through OnNewNode, with a lock of its own held. So
 	// nothing may call the cluster client while holding mu.
@@ -73,6 +81,7 @@ func newSingleTopology(client *redis.Client, opts *Options) *topology {
 
 func newClusterTopology(cluster *redis.ClusterClient, opts *Options) *topology {
 	t := &topology{opts: opts, cluster: cluster, owners: make([]atomic.Pointer[node], NumSlots), nodes: map[string]*node{}}
+	t.customLayout = cluster.Options().ClusterSlots
 	// This is the only way to some clients, such as that of a replica which has
 	// just joined. The callback cannot be removed, so it must not keep t alive.
 	weakTopology := weak.Make(t)
@@ -82,6 +91,15 @@ func newClusterTopology(cluster *redis.ClusterClient, opts *Options) *topology {
 		}
 	})
 	return t
+}
+
+// owner returns the primary of slot, or nil if none is known. It does no I/O.
+func (t *topology) owner(slot uint16) *node {
+	if t.customLayout != nil {
+		// These servers may never redirect, so a stale entry would stay wrong.
+		_ = t.copyOwners(int(slot), int(slot)) // if it fails, the old owner stays
+	}
+	return t.owners[slot].Load()
 }
 
 func (t *topology) readOnlyClient() bool { return t.cluster != nil && t.cluster.Options().ReadOnly }
