@@ -25,7 +25,7 @@ func (s *session) measureFairness() {
 		elapsed   time.Duration
 	}
 	mixes := []*mix{{contender: ours(at, large)}, {contender: goRedisPipeline(at, large)}}
-	for round := range s.rounds + 1 {
+	for round := range min(s.rounds, 30) + 1 {
 		for _, m := range mixes {
 			if round == 1 { // the first was to warm up
 				*m = mix{contender: m.contender}

@@ -32,7 +32,7 @@ type session struct {
 func main() {
 	log.SetFlags(0)
 	s := &session{selected: regexp.MustCompile(""), only: regexp.MustCompile(""), clusters: map[int]*realcluster.Cluster{}}
-	flag.IntVar(&s.rounds, "rounds", 41, "interleaved rounds of each cell")
+	flag.IntVar(&s.rounds, "rounds", 61, "interleaved rounds of each cell")
 	flag.DurationVar(&s.slice, "slice", 25*time.Millisecond, "how long a contender runs in one round")
 	flag.TextVar(s.selected, "run", s.selected, "`regexp` of the cells, or of the parts tags, growth, fairness and cache, to run")
 	flag.TextVar(s.only, "only", s.only, "`regexp` of the peers to run")
