@@ -38,16 +38,6 @@ func (n *node) lanesFor(k *chunk) *lanes {
 
 func (n *node) busy() bool { return n.small.busy() || n.bulk.busy() }
 
-// trust records that n has answered.
-func (n *node) trust() {
-	if !n.answered.Load() {
-		n.answered.Store(true)
-	}
-	if n.doubtedAt.Load() != nil {
-		n.doubtedAt.Store(nil)
-	}
-}
-
 // topology knows which node owns each slot, and go-redis's client for each node.
 //
 // It keeps a table of its own because go-redis's is slow to ask for each key,
