@@ -3,6 +3,7 @@ package redisbatch
 import (
 	"context"
 	"errors"
+	"io"
 	"net"
 	"os"
 	"strings"
@@ -117,6 +118,19 @@ func TestATimeoutAtAnyByteLeavesNoReplyForALaterCall(t *testing.T) {
 			}
 		}
 	}
+}
+
+func TestRepliesDecodeFromAnyReader(t *testing.T) {
+	k := chunkExpecting(shapeValues)
+	bodies := strings.NewReader("one\r\ntwo\r\n")
+	for _, header := range []string{"*2\r\n", "$3\r\n", "$3\r\n"} {
+		_, err := k.Write([]byte(header))
+		if err == nil && header[0] == '$' {
+			_, err = io.CopyN(&k.wire, bodies, 5)
+		}
+		require.NoError(t, err)
+	}
+	assert.Equal(t, []Result{{Status: OK, Value: []byte("one")}, {Status: OK, Value: []byte("two")}}, k.replies)
 }
 
 type unhashableError []string
