@@ -10,12 +10,20 @@ import (
 func drawChart(outcomes []outcome) []byte {
 	const (
 		width, left, top = 760, 210, 70
-		unit, bar, gap   = 330, 10, 12
+		bar, gap         = 10, 12
 	)
 	series := []struct{ name, colour string }{
 		{nameOurs, "#c2410c"}, {nameDoMulti, "#1d4ed8"}, {nameMGet, "#93c5fd"},
 		{namePipeline, "#15803d"}, {nameAuto, "#86efac"}, {nameBareSockets, "#a3a3a3"},
 	}
+	fastest := 1.0
+	for _, o := range outcomes {
+		for name := range o.best {
+			fastest = max(fastest, 1/o.ratio(name))
+		}
+	}
+	unit := (width - left - 40) / fastest // the length of redisbatch's bar
+
 	var body []byte
 	add := func(format string, args ...any) { body = fmt.Appendf(body, format+"\n", args...) }
 
@@ -32,14 +40,14 @@ func drawChart(outcomes []outcome) []byte {
 				continue
 			}
 			speed := 1 / o.ratio(s.name)
-			length := int(min(speed*unit, width-left-40))
+			length := int(speed * unit)
 			add(`<rect x="%d" y="%d" width="%d" height="%d" fill="%s"/><text x="%d" y="%d" font-size="9">%.2f</text>`,
 				left, y, length, bar-1, s.colour, left+length+4, y+bar-2, speed)
 			y += bar
 		}
 		y += gap
 	}
-	add(`<path d="M%d %dV%d" stroke="#c2410c" stroke-opacity="0.4"/>`, left+unit, top-4, y-gap+4)
+	add(`<path d="M%d %dV%d" stroke="#c2410c" stroke-opacity="0.4"/>`, left+int(unit), top-4, y-gap+4)
 	return fmt.Appendf(nil, `<svg xmlns="http://www.w3.org/2000/svg" width="%d" height="%d" font-family="sans-serif" font-size="12">
 <rect width="100%%" height="100%%" fill="white"/>
 %s</svg>
