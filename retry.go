@@ -27,7 +27,7 @@ func Retryable(err error) bool {
 	if batch, ok := errors.AsType[*BatchError](err); ok {
 		err = batch
 	}
-	if several, ok := err.(interface{ Unwrap() []error }); ok { //nolint:errorlint // one inside a NodeError is one item's
+	if several, ok := err.(interface{ Unwrap() []error }); ok { // not errors.As: what a NodeError joins is one item's
 		return slices.ContainsFunc(several.Unwrap(), Retryable)
 	}
 	if errors.Is(err, context.DeadlineExceeded) || errors.Is(err, context.Canceled) {

@@ -72,7 +72,7 @@ func (c stallingConn) Read(p []byte) (int, error) {
 	if left < 0 {
 		return c.Conn.Read(p)
 	}
-	n, err := 0, error(os.ErrDeadlineExceeded)
+	n, err := 0, os.ErrDeadlineExceeded
 	if left > 0 {
 		n, err = c.Conn.Read(p[:min(int64(len(p)), left)])
 	}

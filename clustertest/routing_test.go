@@ -35,7 +35,7 @@ func TestEveryNodeAdvertisesTheOwners(t *testing.T) {
 		want := []string{"0-3299 " + a[0], "3300-3300 " + a[2], "3301-5460 " + a[0], "5461-10922 " + a[1], "10923-16383 " + a[2]}
 		for node := range a {
 			rdb := rig.Client(t, a[node:node+1])
-			ranges, err := rdb.ClusterSlots(t.Context()).Result() //nolint:staticcheck // Redis 6.2 has no CLUSTER SHARDS
+			ranges, err := rdb.ClusterSlots(t.Context()).Result()
 			require.NoError(t, err)
 			var got []string
 			for _, r := range ranges {

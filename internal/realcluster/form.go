@@ -170,7 +170,7 @@ func (n *node) checkServing() error {
 // online, and that every slot has this many replicas.
 func (n *node) checkAdvertises(replicas int) error {
 	ctx := context.Background()
-	ranges, err := n.admin.ClusterSlots(ctx).Result() //nolint:staticcheck // Redis 6.2 has no CLUSTER SHARDS
+	ranges, err := n.admin.ClusterSlots(ctx).Result()
 	if err != nil {
 		return err
 	}
