@@ -20,12 +20,16 @@ func isPrimary(ctx context.Context, server *redis.Client) bool {
 	return strings.Contains(server.Info(ctx, "replication").Val(), "role:master")
 }
 
-// awaitReplicas returns once every replica holds keys.
+// awaitReplicas returns once every replica has all that its primary has written.
 func awaitReplicas(t *testing.T, cluster *realcluster.Cluster) {
 	t.Helper()
+	info := func(node int) map[string]string {
+		return cluster.Admin(node).InfoMap(t.Context(), "replication").Val()["Replication"]
+	}
 	for primary := range 3 {
 		require.Eventually(t, func() bool {
-			return cluster.Admin(primary).DBSize(t.Context()).Val() == cluster.Admin(cluster.ReplicaOf(primary)).DBSize(t.Context()).Val()
+			replica := info(cluster.ReplicaOf(primary))
+			return replica["master_link_status"] == "up" && replica["master_repl_offset"] == info(primary)["master_repl_offset"]
 		}, 10*time.Second, 10*time.Millisecond)
 	}
 }
@@ -142,12 +146,17 @@ func TestReplicaReads(t *testing.T) {
 	t.Run("the primary stands in for a loading replica", func(t *testing.T) {
 		f, server := start(t), cluster.Admin(replica)
 		require.NoError(t, server.ConfigSet(t.Context(), "key-load-delay", "500").Err())
-		require.NoError(t, server.ConfigSet(t.Context(), "loading-process-events-interval-bytes", "1024").Err())
+		// A loading server answers once for every 2 MiB that it reads.
+		require.NoError(t, cluster.Admin(0).ConfigSet(t.Context(), "rdbcompression", "no").Err())
+		ballast, value := itemsOf(keysOf("{"+keys[0]+"}", 2000), time.Hour), make([]byte, 16<<10)
+		for i := range ballast {
+			ballast[i].Value = value
+		}
 		// The replica misses more than the backlog holds, so it must load everything again.
 		require.NoError(t, cluster.Admin(0).ConfigSet(t.Context(), "repl-backlog-size", "16384").Err())
 		require.NoError(t, cluster.Freeze(replica))
 		require.NoError(t, cluster.Admin(0).ClientKillByFilter(t.Context(), "type", "replica").Err())
-		_, err := f.PutMany(t.Context(), itemsOf(keysOf("{"+keys[0]+"}", 2000), time.Hour))
+		_, err := f.PutMany(t.Context(), ballast)
 		require.NoError(t, err)
 		require.NoError(t, cluster.Resume(replica))
 		require.Eventually(t, func() bool {
