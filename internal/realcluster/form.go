@@ -49,7 +49,12 @@ func (c *Cluster) form() (err error) {
 	if err := c.attachReplicas(); err != nil {
 		return err
 	}
-	return c.awaitHealthy()
+	if err := c.awaitHealthy(); err != nil || c.config.Replicas == 0 {
+		return err
+	}
+	// Meeting again drops the link between two nodes for a moment, and a manual
+	// failover that starts in that moment is refused or never gets its votes.
+	return await("the links between nodes", func() error { return each(nodes, (*node).checkLinked) })
 }
 
 // AddPrimary starts a node that owns no slot, and returns its index once every
@@ -162,6 +167,18 @@ func (n *node) checkServing() error {
 	info, err := n.admin.ClusterInfo(context.Background()).Result()
 	if err == nil && !strings.Contains(info, "cluster_state:ok") {
 		err = fmt.Errorf("%s says that the cluster is down", n.Addr())
+	}
+	return err
+}
+
+// checkLinked returns an error unless every node has answered n on its present link.
+func (n *node) checkLinked() error {
+	text, err := n.admin.ClusterNodes(context.Background()).Result()
+	for line := range strings.Lines(text) {
+		fields := strings.Fields(line)
+		if flags, unansweredPing, link := fields[2], fields[4], fields[7]; strings.Contains(flags, "handshake") || unansweredPing != "0" || link != "connected" {
+			return fmt.Errorf("%s has no working link to %s", n.Addr(), fields[1])
+		}
 	}
 	return err
 }
