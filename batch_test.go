@@ -284,7 +284,8 @@ func TestHugeBatchesComplete(t *testing.T) {
 	if testing.Short() {
 		t.Skip("slow")
 	}
-	each(t, func(t *testing.T, f *fixture) {
+	rig.Each(t, func(t *testing.T, cluster rig.Cluster) {
+		f := newFixture(t, cluster, nil, rig.Unhurried)
 		for _, keys := range [][]string{keysOf("k", 1_000_000), keysOf("{one}", 200_000)} {
 			f.store(keys...)
 			f.requireHits(keys...)

@@ -49,7 +49,7 @@ func TestMissesAreLoadedTogetherAndStoredBeforeTheReturn(t *testing.T) {
 func TestHitsCostOneExchangePerNode(t *testing.T) {
 	each(t, func(t *testing.T, w *world) {
 		keys, exchanges := keysOf(1000), 0
-		w.get(w.cache(), keys...)
+		require.NoError(t, w.cache().PutMany(t.Context(), valuesOf(keys...)))
 		client, err := redisbatch.New(w.rdb, &redisbatch.Options{Hooks: redisbatch.Hooks{
 			Exchange: func(context.Context, redisbatch.ExchangeInfo) { exchanges++ },
 		}})

@@ -61,8 +61,8 @@ func keysOf(n int) []string {
 	return keys
 }
 
-func (w *world) client() *redisbatch.Client {
-	client, err := redisbatch.New(rig.Client(w.t, w.cluster.Addrs()), nil)
+func (w *world) client(tweaks ...func(*redis.ClusterOptions)) *redisbatch.Client {
+	client, err := redisbatch.New(rig.Client(w.t, w.cluster.Addrs(), tweaks...), nil)
 	require.NoError(w.t, err)
 	return client
 }
@@ -90,6 +90,11 @@ func (w *world) cacheOn(client *redisbatch.Client, tweaks ...func(*config)) *Cac
 }
 
 func loading(load loadFunc) func(*config) { return func(cfg *config) { cfg.Load = load } }
+
+// unhurried is for a test that fills a thousand keys. Under the race detector the
+// in-process cluster can take longer over that than a step's default 2 s, and
+// the cache would rightly go round it.
+func unhurried(cfg *config) { cfg.RedisTimeout, cfg.LoadTimeout = time.Minute, time.Minute }
 
 func noLeases(cfg *config) { cfg.NoLeases = true }
 

@@ -346,7 +346,7 @@ func TestEightProcessesLoadEachColdKeyOnce(t *testing.T) {
 		var processes sync.WaitGroup
 		begin := make(chan struct{})
 		for p := range 8 {
-			c := w.cache(loading(func(ctx context.Context, keys []string) (map[string]string, error) {
+			c := w.cacheOn(w.client(rig.Unhurried), unhurried, loading(func(ctx context.Context, keys []string) (map[string]string, error) {
 				time.Sleep(20 * time.Millisecond)
 				return w.load(ctx, keys)
 			}))
@@ -360,6 +360,7 @@ func TestEightProcessesLoadEachColdKeyOnce(t *testing.T) {
 		}
 		close(begin)
 		processes.Wait()
+		require.Empty(t, w.absorbedErrors())
 		assert.ElementsMatch(t, keys, slices.Concat(w.takeLoads()...))
 	})
 }

@@ -5,6 +5,7 @@ import (
 	"os"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/redis/go-redis/v9"
 )
@@ -21,6 +22,11 @@ func Client(t testing.TB, addrs []string, tweak ...func(*redis.ClusterOptions)) 
 	t.Cleanup(func() { _ = rdb.Close() }) // the test may have closed it
 	return rdb
 }
+
+// Unhurried is a tweak for tests of volume. go-redis's timeouts cover a whole
+// pipeline, and under the race detector the in-process cluster can take longer
+// over a large one than they allow by default.
+func Unhurried(o *redis.ClusterOptions) { o.ReadTimeout, o.WriteTimeout = 2*time.Minute, 2*time.Minute }
 
 // Protocol returns the RESP version that tests should speak: 2 or 3 as
 // REDISBATCH_PROTOCOL says, or else go-redis's default of 3. It panics on any
