@@ -27,7 +27,8 @@ func newWarmer(t *testing.T, rdb *redis.ClusterClient, out io.Writer) *warmer {
 func TestEveryLineIsStoredAlthoughAConnectionIsCut(t *testing.T) {
 	rig.Each(t, func(t *testing.T, cluster rig.Cluster) {
 		var faults faultnet.Dialer
-		faults.CutAfterWrite(cluster.Addrs()[0], 100_000)
+		// More than all the handshakes and less than any pipeline, so the cut hits a put.
+		faults.CutAfterWrite(cluster.Addrs()[0], 10_000)
 		rdb := rig.Client(t, cluster.Addrs(), func(o *redis.ClusterOptions) { o.Dialer = faults.Dial })
 		w := newWarmer(t, rdb, io.Discard)
 		in, err := open("", 25_000)
