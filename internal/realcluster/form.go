@@ -173,11 +173,10 @@ func (n *node) checkServing() error {
 
 // checkLinked returns an error unless every node has answered n on its present link.
 func (n *node) checkLinked() error {
-	text, err := n.admin.ClusterNodes(context.Background()).Result()
-	for line := range strings.Lines(text) {
-		fields := strings.Fields(line)
-		if flags, unansweredPing, link := fields[2], fields[4], fields[7]; strings.Contains(flags, "handshake") || unansweredPing != "0" || link != "connected" {
-			return fmt.Errorf("%s has no working link to %s", n.Addr(), fields[1])
+	listings, err := n.listings()
+	for _, l := range listings {
+		if l.handshake || !l.linked {
+			return fmt.Errorf("%s has no working link to %s", n.Addr(), l.addr)
 		}
 	}
 	return err

@@ -23,18 +23,26 @@ type member struct {
 
 type slotRange struct{ start, end int } // inclusive
 
-// view parses CLUSTER NODES, whose lines read
+// A listing is one line of CLUSTER NODES.
+type listing struct {
+	member
+	id, addr  string
+	handshake bool
+	linked    bool // connected, with no ping unanswered
+}
+
+// listings parses CLUSTER NODES, whose lines read
 //
 //	id address flags primary ping pong epoch link slots...
-func (n *node) view() (view, error) {
+func (n *node) listings() ([]listing, error) {
 	text, err := n.admin.ClusterNodes(context.Background()).Result()
 	if err != nil {
 		return nil, fmt.Errorf("CLUSTER NODES on %s: %w", n.Addr(), err)
 	}
-	v := view{}
+	var listings []listing
 	for line := range strings.Lines(text) {
 		fields := strings.Fields(line)
-		if len(fields) < 8 || strings.Contains(fields[2], "handshake") {
+		if len(fields) < 8 {
 			continue
 		}
 		m := member{primaryID: fields[3]}
@@ -48,7 +56,24 @@ func (n *node) view() (view, error) {
 				m.slots = append(m.slots, slotRange{r.start, max(r.start, r.end)})
 			}
 		}
-		v[fields[0]] = m
+		listings = append(listings, listing{
+			member: m, id: fields[0], addr: fields[1],
+			handshake: strings.Contains(fields[2], "handshake"), linked: fields[4] == "0" && fields[7] == "connected",
+		})
+	}
+	return listings, nil
+}
+
+func (n *node) view() (view, error) {
+	listings, err := n.listings()
+	if err != nil {
+		return nil, err
+	}
+	v := view{}
+	for _, l := range listings {
+		if !l.handshake {
+			v[l.id] = l.member
+		}
 	}
 	return v, nil
 }
