@@ -26,9 +26,10 @@ func (r *read[K, V]) awaitOthers() {
 	// Long enough for a dead holder's lease to run out and another to load.
 	patientUntil := time.Now().Add(halfOfRemaining(r.ctx, 2*r.cfg.leaseTTL()))
 	for poll := firstPoll; len(r.waits) > 0 && time.Now().Before(patientUntil) && r.ctx.Err() == nil; poll = min(2*poll, lastPoll) {
-		if landing, pointless := r.nextLanding(); !pointless {
-			await(r.ctx, landing, time.After(min(poll, time.Until(patientUntil))))
+		if r.waits = slices.DeleteFunc(r.waits, r.takeShared); len(r.waits) == 0 {
+			return
 		}
+		await(r.ctx, r.nextLanding(), time.After(min(poll, time.Until(patientUntil))))
 		r.load(r.lookAgain())
 	}
 	if len(r.waits) > 0 {
@@ -63,14 +64,12 @@ func (r *read[K, V]) loadUnleased() {
 	}
 }
 
-// nextLanding takes what flights have loaded. It returns the signal of one that
-// is still awaited, if any is, and whether nothing at all is left to wait for.
-func (r *read[K, V]) nextLanding() (landing <-chan struct{}, pointless bool) {
-	r.waits = slices.DeleteFunc(r.waits, r.takeShared)
+// nextLanding returns the signal of a flight that is still awaited, or nil.
+func (r *read[K, V]) nextLanding() <-chan struct{} {
 	if i := slices.IndexFunc(r.waits, wait[K, V].flying); i >= 0 {
-		return r.waits[i].flight.loaded, false
+		return r.waits[i].flight.loaded
 	}
-	return nil, len(r.waits) == 0
+	return nil
 }
 
 // lookAgain ends the waits that are not for a flight still under way, and
@@ -107,8 +106,9 @@ func (r *read[K, V]) takeShared(w wait[K, V]) (settled bool) {
 	if _, loaded := f.rows[w.key]; loaded || f.err == nil || !f.detached {
 		return false
 	}
-	if r.forgiven = cmp.Or(r.forgiven, f); r.forgiven != f {
-		r.errs.add(w.key, f.err)
+	if r.forgiven = cmp.Or(r.forgiven, f); r.forgiven == f {
+		return false
 	}
-	return r.forgiven != f
+	r.errs.add(w.key, f.err)
+	return true
 }
