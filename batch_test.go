@@ -13,7 +13,7 @@ import (
 	"github.com/stretchr/testify/assert"
 
 	"github.com/redisbatch/redisbatch"
-	"github.com/redisbatch/redisbatch/internal/rig"
+	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
 
 func TestMain(m *testing.M) { rig.Main(m) }

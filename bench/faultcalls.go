@@ -4,7 +4,7 @@ import (
 	"fmt"
 
 	"github.com/redisbatch/redisbatch"
-	"github.com/redisbatch/redisbatch/internal/realcluster"
+	"github.com/redisbatch/redisbatch/internal/testing/realcluster"
 )
 
 const faultKeys = 300

@@ -8,7 +8,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/redisbatch/redisbatch/internal/realcluster"
+	"github.com/redisbatch/redisbatch/internal/testing/realcluster"
 )
 
 const (

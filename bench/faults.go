@@ -10,8 +10,8 @@ import (
 
 	"github.com/redis/go-redis/v9/logging"
 
-	"github.com/redisbatch/redisbatch/internal/faultnet"
-	"github.com/redisbatch/redisbatch/internal/realcluster"
+	"github.com/redisbatch/redisbatch/internal/testing/faultnet"
+	"github.com/redisbatch/redisbatch/internal/testing/realcluster"
 )
 
 // faultDeadline is the deadline of a call, unless its scenario names another.

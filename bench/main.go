@@ -15,7 +15,7 @@ import (
 	"runtime/pprof"
 	"time"
 
-	"github.com/redisbatch/redisbatch/internal/realcluster"
+	"github.com/redisbatch/redisbatch/internal/testing/realcluster"
 )
 
 // A session is one run of the benchmark.

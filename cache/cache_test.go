@@ -18,8 +18,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/redisbatch/redisbatch"
-	"github.com/redisbatch/redisbatch/internal/realcluster"
-	"github.com/redisbatch/redisbatch/internal/rig"
+	"github.com/redisbatch/redisbatch/internal/testing/realcluster"
+	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
 
 // eachMode runs test with leases and without.

@@ -14,8 +14,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/redisbatch/redisbatch"
-	"github.com/redisbatch/redisbatch/internal/realcluster"
-	"github.com/redisbatch/redisbatch/internal/rig"
+	"github.com/redisbatch/redisbatch/internal/testing/realcluster"
+	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
 
 // A history is the versions of one key. Its one writer counts them up.

@@ -20,9 +20,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/redisbatch/redisbatch"
-	"github.com/redisbatch/redisbatch/internal/faultnet"
-	"github.com/redisbatch/redisbatch/internal/realcluster"
-	"github.com/redisbatch/redisbatch/internal/rig"
+	"github.com/redisbatch/redisbatch/internal/testing/faultnet"
+	"github.com/redisbatch/redisbatch/internal/testing/realcluster"
+	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
 
 // staleBound is the longest that promise 10 lets a replaced value be served.

@@ -17,9 +17,9 @@ import (
 
 	"github.com/redisbatch/redisbatch"
 	"github.com/redisbatch/redisbatch/clustertest"
-	"github.com/redisbatch/redisbatch/internal/faultnet"
-	"github.com/redisbatch/redisbatch/internal/realcluster"
-	"github.com/redisbatch/redisbatch/internal/rig"
+	"github.com/redisbatch/redisbatch/internal/testing/faultnet"
+	"github.com/redisbatch/redisbatch/internal/testing/realcluster"
+	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
 
 func TestMain(m *testing.M) {

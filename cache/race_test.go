@@ -17,8 +17,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/redisbatch/redisbatch"
-	"github.com/redisbatch/redisbatch/internal/faultnet"
-	"github.com/redisbatch/redisbatch/internal/rig"
+	"github.com/redisbatch/redisbatch/internal/testing/faultnet"
+	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
 
 // A stall holds the first Load after it has read the source.

@@ -15,8 +15,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/redisbatch/redisbatch"
-	"github.com/redisbatch/redisbatch/internal/faultnet"
-	"github.com/redisbatch/redisbatch/internal/rig"
+	"github.com/redisbatch/redisbatch/internal/testing/faultnet"
+	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
 
 // crowd has n callers read keys at once, and checks their answers.

@@ -8,7 +8,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/redisbatch/redisbatch/internal/keyslot"
+	"github.com/redisbatch/redisbatch/internal/testing/keyslot"
 )
 
 var errClosed = errors.New("the cluster is closed")

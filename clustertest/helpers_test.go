@@ -12,8 +12,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/redisbatch/redisbatch/internal/keyslot"
-	"github.com/redisbatch/redisbatch/internal/rig"
+	"github.com/redisbatch/redisbatch/internal/testing/keyslot"
+	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
 
 func TestMain(m *testing.M) { rig.Main(m) }

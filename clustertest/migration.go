@@ -3,7 +3,7 @@ package clustertest
 import (
 	"fmt"
 
-	"github.com/redisbatch/redisbatch/internal/keyslot"
+	"github.com/redisbatch/redisbatch/internal/testing/keyslot"
 )
 
 // NodeOf returns the node that owns key's slot. While the slot migrates, that

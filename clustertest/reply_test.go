@@ -10,7 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/redisbatch/redisbatch/clustertest"
-	"github.com/redisbatch/redisbatch/internal/rig"
+	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
 
 // exact returns the reply to a command as it was sent, with spaces for line ends.

@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/redisbatch/redisbatch/internal/keyslot"
+	"github.com/redisbatch/redisbatch/internal/testing/keyslot"
 )
 
 const (

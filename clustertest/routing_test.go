@@ -9,8 +9,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/redisbatch/redisbatch/internal/keyslot"
-	"github.com/redisbatch/redisbatch/internal/rig"
+	"github.com/redisbatch/redisbatch/internal/testing/keyslot"
+	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
 
 func TestKeySlotsAreThoseOfRedis(t *testing.T) {

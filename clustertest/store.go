@@ -11,7 +11,7 @@ import (
 	"github.com/alicebob/miniredis/v2"
 	"github.com/alicebob/miniredis/v2/server"
 
-	"github.com/redisbatch/redisbatch/internal/keyslot"
+	"github.com/redisbatch/redisbatch/internal/testing/keyslot"
 )
 
 // A store holds the keys of all nodes and runs commands on them. Cluster.mu

@@ -7,7 +7,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/redisbatch/redisbatch/internal/keyslot"
+	"github.com/redisbatch/redisbatch/internal/testing/keyslot"
 )
 
 // answerCluster answers the CLUSTER subcommands that clients learn from.

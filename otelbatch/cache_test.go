@@ -15,7 +15,7 @@ import (
 
 	"github.com/redisbatch/redisbatch/cache"
 	"github.com/redisbatch/redisbatch/clustertest"
-	"github.com/redisbatch/redisbatch/internal/rig"
+	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
 
 func TestACachesHitsLoadsAndLoadTimeAreReported(t *testing.T) {

@@ -10,7 +10,7 @@ import (
 
 	"github.com/redisbatch/redisbatch"
 	"github.com/redisbatch/redisbatch/cache"
-	"github.com/redisbatch/redisbatch/internal/rig"
+	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
 
 func TestMain(m *testing.M) { rig.Main(m) }

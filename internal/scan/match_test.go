@@ -7,9 +7,9 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/redisbatch/redisbatch/internal/realcluster"
-	"github.com/redisbatch/redisbatch/internal/rig"
 	"github.com/redisbatch/redisbatch/internal/scan"
+	"github.com/redisbatch/redisbatch/internal/testing/realcluster"
+	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
 
 func TestMain(m *testing.M) { rig.Main(m) }

@@ -1,0 +1,227 @@
+package suite
+
+import (
+	"context"
+	"flag"
+	"fmt"
+	"runtime/debug"
+	"slices"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+	"github.com/stretchr/testify/require"
+
+	"github.com/redisbatch/redisbatch"
+	"github.com/redisbatch/redisbatch/internal/testing/faultnet"
+	"github.com/redisbatch/redisbatch/internal/testing/rig"
+)
+
+func TestMain(m *testing.M) {
+	// The parallel tests mostly wait for servers, so the default of one for each
+	// CPU is too few. The command line can still override this.
+	parallel := "12"
+	if underRaceDetector() {
+		parallel = "4"
+	}
+	if err := flag.Set("test.parallel", parallel); err != nil {
+		panic(err)
+	}
+	rig.Main(m)
+}
+
+func underRaceDetector() bool {
+	build, _ := debug.ReadBuildInfo()
+	return slices.Contains(build.Settings, debug.BuildSetting{Key: "-race", Value: "true"})
+}
+
+// sized returns how much work a test should do, with and without -short.
+func sized(full, short int) int {
+	if testing.Short() {
+		return short
+	}
+	return full
+}
+
+const (
+	// deadline is the latency budget of the service that the tests stand for.
+	deadline = 200 * time.Millisecond
+	// promptly is far below go-redis's 5 s timeouts, and far above scheduling noise.
+	promptly = 2 * time.Second
+	// midReply is an offset inside the first value of a reply. A cut there costs a
+	// read an attempt, and one before any reply does not.
+	midReply = 8
+)
+
+type tweak = func(*redis.ClusterOptions)
+
+// A fixture is a Client on a cluster, with faults between the two.
+type fixture struct {
+	rig.Batch
+	t          *testing.T
+	way        rig.Way
+	cluster    rig.Cluster          // nil for a single server
+	rdb        *redis.ClusterClient // another client with default options, to look at the data with
+	net        *faultnet.Dialer     // nil unless made by newFaultyFixture
+	goroutines func() int           // that the library runs for this test
+}
+
+func newFixture(t *testing.T, way rig.Way, cluster rig.Cluster, opts *redisbatch.Options, tweaks ...tweak) *fixture {
+	t.Helper()
+	f := fixtureOf(t, way, way.Cluster(t, cluster.Addrs(), opts, tweaks...))
+	f.cluster, f.rdb = cluster, rig.Client(t, cluster.Addrs())
+	return f
+}
+
+// newSingleFixture is newFixture for a server that is not a cluster node.
+func newSingleFixture(t *testing.T, way rig.Way, addr string, opts *redisbatch.Options, tweaks ...tweak) *fixture {
+	t.Helper()
+	return fixtureOf(t, way, way.Single(t, addr, opts, tweaks...))
+}
+
+func fixtureOf(t *testing.T, way rig.Way, batch rig.Batch) *fixture {
+	return &fixture{Batch: batch, t: t, way: way, goroutines: rig.OwnGoroutines(t)}
+}
+
+func newFaultyFixture(t *testing.T, way rig.Way, cluster rig.Cluster, opts *redisbatch.Options, tweaks ...tweak) *fixture {
+	t.Helper()
+	net := new(faultnet.Dialer)
+	f := newFixture(t, way, cluster, opts, append(tweaks, func(o *redis.ClusterOptions) { o.Dialer = net.Dial })...)
+	f.net = net
+	return f
+}
+
+// eachCluster runs test each way, on the in-process cluster and on real servers.
+func eachCluster(t *testing.T, test func(t *testing.T, way rig.Way, cluster rig.Cluster)) {
+	rig.EachWay(t, func(t *testing.T, way rig.Way) {
+		rig.Each(t, func(t *testing.T, cluster rig.Cluster) { test(t, way, cluster) })
+	})
+}
+
+// each is eachCluster with default options.
+func each(t *testing.T, test func(t *testing.T, f *fixture)) {
+	eachCluster(t, func(t *testing.T, way rig.Way, cluster rig.Cluster) { test(t, newFixture(t, way, cluster, nil)) })
+}
+
+func (f *fixture) addr(node int) string { return f.cluster.Addrs()[node] }
+
+// store puts each key with valueOf(key), and waits until the Client is idle.
+func (f *fixture) store(keys ...string) {
+	f.t.Helper()
+	_, err := f.PutMany(f.t.Context(), itemsOf(keys, 0))
+	require.NoError(f.t, err)
+	f.awaitIdle()
+}
+
+// awaitIdle waits for the background work that this test's calls have started.
+func (f *fixture) awaitIdle() {
+	f.t.Helper()
+	require.Eventually(f.t, func() bool { return f.goroutines() == 0 }, 15*time.Second, 2*time.Millisecond)
+}
+
+// awaitNoGoroutines waits until the library runs nothing at all, so it is not
+// for parallel tests.
+func awaitNoGoroutines(t *testing.T) {
+	t.Helper()
+	require.Eventually(t, func() bool { return rig.Goroutines() == 0 }, 15*time.Second, 5*time.Millisecond)
+}
+
+// do runs ops, none of which may fail.
+func (f *fixture) do(ops ...redisbatch.Op) []redisbatch.Result {
+	f.t.Helper()
+	results, err := f.Do(f.t.Context(), ops)
+	require.NoError(f.t, err)
+	return results
+}
+
+// requireHits reads keys and expects what store put.
+func (f *fixture) requireHits(keys ...string) {
+	f.t.Helper()
+	results, err := f.GetMany(f.t.Context(), keys)
+	require.NoError(f.t, err)
+	requireValues(f.t, keys, results)
+}
+
+// total sums a count over the first three nodes.
+func total(count func(node int, name string) int, name string) int {
+	return count(0, name) + count(1, name) + count(2, name)
+}
+
+func keysOf(prefix string, n int) []string {
+	keys := make([]string, n)
+	for i := range keys {
+		keys[i] = fmt.Sprint(prefix, i)
+	}
+	return keys
+}
+
+func valueOf(key string) []byte { return []byte("value of " + key) }
+
+func itemsOf(keys []string, ttl time.Duration) []redisbatch.Item {
+	items := make([]redisbatch.Item, len(keys))
+	for i, key := range keys {
+		items[i] = redisbatch.Item{Key: key, Value: valueOf(key), TTL: ttl}
+	}
+	return items
+}
+
+func statuses(results []redisbatch.Result) []redisbatch.Status {
+	all := make([]redisbatch.Status, len(results))
+	for i, result := range results {
+		all[i] = result.Status
+	}
+	return all
+}
+
+func requireAll(t *testing.T, want redisbatch.Status, results []redisbatch.Result) {
+	t.Helper()
+	require.NotEmpty(t, results)
+	if i := slices.IndexFunc(results, func(r redisbatch.Result) bool {
+		return r.Status != want || (r.Err != nil) != (want == redisbatch.Failed || want == redisbatch.Unknown)
+	}); i >= 0 {
+		require.Failf(t, "wrong result", "item %d is %v (%v), want %v", i, results[i].Status, results[i].Err, want)
+	}
+}
+
+func requireValues(t *testing.T, keys []string, results []redisbatch.Result) {
+	t.Helper()
+	require.Len(t, results, len(keys))
+	requireAll(t, redisbatch.OK, results)
+	for i, key := range keys {
+		if !slices.Equal(valueOf(key), results[i].Value) {
+			require.Failf(t, "wrong value", "item %d (%s) has %q", i, key, results[i].Value)
+		}
+	}
+}
+
+func within(t *testing.T, d time.Duration) context.Context {
+	ctx, cancel := context.WithTimeout(t.Context(), d)
+	t.Cleanup(cancel)
+	return ctx
+}
+
+// exchangeLog records what the Exchange hook is told.
+type exchangeLog struct {
+	mu  sync.Mutex
+	all []redisbatch.ExchangeInfo
+}
+
+func (l *exchangeLog) hooks() redisbatch.Hooks {
+	return redisbatch.Hooks{Exchange: func(_ context.Context, info redisbatch.ExchangeInfo) {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		l.all = append(l.all, info)
+	}}
+}
+
+// take returns the exchanges since it was last called.
+func (l *exchangeLog) take() []redisbatch.ExchangeInfo {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	all := l.all
+	l.all = nil
+	return all
+}
+
+type contextKey struct{}
