@@ -6,6 +6,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/redisbatch/redisbatch/internal/callopt"
 	"github.com/redisbatch/redisbatch/internal/lane"
 )
 
@@ -36,6 +37,7 @@ type call struct {
 	underWay []*chunk
 	wakeup   *lane.Wakeup
 
+	settings     callopt.Options
 	deadline     time.Time       // the context's, or zero
 	tableChanged <-chan struct{} // closed if the table has changed since the backlogs were planned
 	hashed       bool
@@ -76,13 +78,14 @@ func (c *call) prepare(start time.Time) error {
 		return err
 	}
 	c.deadline, _ = c.ctx.Deadline()
+	c.settings = callopt.From(c.ctx)
 	c.tableChanged = c.client.table.Changed()
 	if !c.client.table.OneSlot() {
 		c.needSlots()
 	}
 	if writes > 0 && c.unfinished > 1 {
 		c.chainByKey()
-	} else if writes == 0 && c.client.opts.ReadFromReplicas {
+	} else if writes == 0 && c.client.opts.ReadFromReplicas && !c.settings.PrimaryOnly {
 		c.replicaReads, c.replicaPick = true, rand.IntN(1<<30)
 	}
 	for i := range c.items {
@@ -187,6 +190,7 @@ func (c *call) submit(k *chunk, ownIOUntil time.Time) {
 	route, now := &c.routes[k.route], time.Now()
 	oneOfSeveral := route.backlog.len > 0 || route.underWay > 1
 	k.Context, k.Deadline, k.Wakeup, k.Timed = c.ctx, c.deadline, c.wakeup, c.client.opts.Hooks.Exchange != nil
+	k.MaxSilence = c.settings.MaxSilence
 	k.Urgent = oneOfSeveral || c.successors != nil || c.replicaReads || c.client.opts.MaxParallelism != math.MaxInt
 	if k.role != asPrimary {
 		wait := maxStandInWait

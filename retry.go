@@ -2,6 +2,7 @@ package redisbatch
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"slices"
@@ -25,6 +26,7 @@ const (
 
 var (
 	errSlowNode = errors.New("the node did not answer in time, so another was asked")
+	errTooQuiet = fmt.Errorf("the node is silent: %w", context.DeadlineExceeded)
 	errRecalled = errors.New("taken back from a connection or node that was stuck")
 )
 
@@ -78,6 +80,8 @@ func (s *settlement) whyLost() error {
 		return ErrShed
 	case lane.Skipped:
 		return ErrSkipped
+	case lane.TooQuiet:
+		return errTooQuiet
 	case lane.Recalled:
 		return errRecalled
 	case lane.Withdrawn:
@@ -382,7 +386,7 @@ func (s *settlement) unanswered(i int, sent bool) {
 	case s.chunk.role != asPrimary:
 		s.node.Rest()
 		s.standIn(i, false)
-	case s.outcome == lane.Shed, s.outcome == lane.Skipped:
+	case s.outcome == lane.Shed, s.outcome == lane.Skipped, s.outcome == lane.TooQuiet:
 		s.fail(i, Failed, s.blame(s.lost))
 	case s.outcome == lane.Silent && s.answered > 0: // go-redis's timeout has cut a transfer that was making progress
 		s.retries++
@@ -396,7 +400,7 @@ func (s *settlement) unanswered(i int, sent bool) {
 // that out a chunk at a time. A refusal in this process says nothing of the node.
 func (s *settlement) settleBacklog() {
 	switch s.outcome {
-	case lane.Unreachable, lane.Gone, lane.Skipped:
+	case lane.Unreachable, lane.Gone, lane.Skipped, lane.TooQuiet:
 	case lane.Silent:
 		if s.chunk.Received > 0 {
 			return

@@ -22,6 +22,7 @@ type Chunk struct {
 	Streamed   bool            // it is one of many that its call sends in turn
 	Background bool            // no caller asked for it, so it does not prolong the probing of a silent node
 	Deadline   time.Time       // zero for none
+	MaxSilence time.Duration   // how long it waits without a byte from the node before it is TooQuiet; 0 for no limit
 	Context    context.Context // lends its values to a pipeline that carries only this chunk
 	Wakeup     *Wakeup
 	Timed      bool

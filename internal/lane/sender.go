@@ -55,6 +55,7 @@ const (
 
 	Shed      // it waited in the queue until it could not finish in time
 	Skipped   // the node has long been silent, and the chunk could not outwait it
+	TooQuiet  // the node has been silent for the chunk's MaxSilence; it may have been sent
 	Recalled  // it will do better if it is planned again; it is a read, or was not sent
 	Withdrawn // its caller stopped waiting
 )

@@ -183,6 +183,7 @@ func (w *watchdog) look(now time.Time) (silent bool) {
 		n.probe(now)
 	}
 	w.tidyQueues(now)
+	w.skipImpatient(now)
 	w.armed = wanted || silent || watched
 	return w.failing || w.silence > 2*patience
 }
@@ -195,6 +196,23 @@ func (w *watchdog) tidyQueues(now time.Time) {
 		}
 	} else if timeout := n.cfg.Timeout; w.stalled && timeout > 0 && w.silence >= timeout {
 		n.drain(Silent, errQueueTimeout, func(c *Chunk) bool { return now.Sub(c.QueuedAt) >= timeout })
+	}
+}
+
+// skipImpatient gives back the chunks that have reached their MaxSilence.
+func (w *watchdog) skipImpatient(now time.Time) {
+	over := func(c *Chunk) bool {
+		return c != nil && c.MaxSilence > 0 && min(w.silence, now.Sub(c.QueuedAt)) >= c.MaxSilence
+	}
+	w.node.drain(TooQuiet, nil, over)
+	for _, p := range w.node.flying {
+		p.mu.Lock()
+		for i := range p.entries {
+			if over(p.entries[i].chunk) {
+				p.giveBack(i, TooQuiet, nil, true)
+			}
+		}
+		p.mu.Unlock()
 	}
 }
 
