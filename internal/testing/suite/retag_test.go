@@ -16,7 +16,7 @@ import (
 )
 
 func TestTheManualHasTheRecipeThatIsTested(t *testing.T) {
-	manual, err := os.ReadFile("../../docs/tags.md")
+	manual, err := os.ReadFile("../../../docs/tags.md")
 	require.NoError(t, err)
 	source, err := os.ReadFile("retag_test.go")
 	require.NoError(t, err)
