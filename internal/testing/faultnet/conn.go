@@ -38,15 +38,14 @@ const (
 // Until the link is first limited, it writes straight to the socket. From then
 // on it writes to a backlog, which a goroutine passes on at the link's pace.
 type conn struct {
-	net.Conn // tcp, without the ReadFrom and WriteTo that would bypass the faults
-	tcp      *net.TCPConn
+	net.Conn // the base connection, without a ReadFrom or WriteTo that would bypass the faults
 	link     *link
 
-	writeMu  sync.Mutex     // keeps concurrent writes whole
+	writeMu  turn           // keeps concurrent writes whole
 	commands commandScanner // belongs to the goroutine that forwards the backlog
 
-	readMu    sync.Mutex // guards the next three fields; taken before mu
-	held      []byte     // read from the socket, and not to be delivered before heldUntil
+	readMu    turn   // guards the next three fields; taken before mu
+	held      []byte // read from the socket, and not to be delivered before heldUntil
 	heldUntil time.Time
 	streaming bool // the last read from the socket probably left more behind
 
@@ -70,7 +69,7 @@ func (c *conn) Write(p []byte) (int, error) {
 	err := c.writeFailure()
 	if !c.buffered && (c.state != live || c.link.limitsWrites()) {
 		c.buffered = true
-		_ = c.tcp.SetWriteDeadline(time.Time{})
+		_ = c.Conn.SetWriteDeadline(time.Time{})
 	}
 	buffered, admitted := c.buffered, len(p)
 	if err == nil && c.state == live {
@@ -82,7 +81,7 @@ func (c *conn) Write(p []byte) (int, error) {
 		return 0, c.failure("write", err)
 	}
 
-	write := c.tcp.Write
+	write := c.Conn.Write
 	if buffered {
 		write = c.enqueue
 	}
@@ -125,7 +124,7 @@ func (c *conn) enqueue(p []byte) (n int, err error) {
 		switch {
 		case c.state == forgotten:
 			c.state = reset
-			_ = c.tcp.CloseRead() // wakes a reader, and shows in a peek at the socket
+			c.closeRead()
 			c.broadcast()
 		case c.state == live && !c.forwarding:
 			c.forwarding = true
@@ -150,7 +149,7 @@ func (c *conn) forward(since time.Time) {
 			break
 		}
 		c.mu.Unlock()
-		_, err := c.tcp.Write(backlog[:n])
+		_, err := c.Conn.Write(backlog[:n])
 
 		c.mu.Lock()
 		c.backlog, c.writeErr = c.backlog[n:], err
@@ -165,9 +164,9 @@ func (c *conn) forward(since time.Time) {
 		c.readMu.Lock() // a Read that Close interrupted must see its deadline first
 		defer c.readMu.Unlock()
 		c.hangUp()
-		_ = c.tcp.Close()
+		_ = c.Conn.Close()
 	case wasCut:
-		_ = c.tcp.CloseWrite()
+		c.closeWrite()
 	}
 }
 
@@ -220,7 +219,7 @@ func (c *conn) awaitReadable() error {
 // it got is held back or lost.
 func (c *conn) receive(p []byte) (int, error) {
 	p = p[:min(len(p), c.link.down.turn(packetSize))]
-	n, err := c.tcp.Read(p)
+	n, err := c.Conn.Read(p)
 	c.mu.Lock()
 	lost, due := c.closed || !c.reachesServer(), c.replyDue
 	c.mu.Unlock()
@@ -267,9 +266,9 @@ func (c *conn) cut() {
 // socket with unread replies would send a reset, which can destroy bytes that
 // the server has not read yet.
 func (c *conn) hangUp() {
-	_ = c.tcp.CloseWrite()
-	_ = c.tcp.SetReadDeadline(time.Now().Add(drainLimit))
-	_, _ = io.Copy(io.Discard, c.tcp)
+	c.closeWrite()
+	_ = c.Conn.SetReadDeadline(time.Now().Add(drainLimit))
+	_, _ = io.Copy(io.Discard, c.Conn)
 }
 
 // sever makes a live connection dead or forgotten.
@@ -293,9 +292,11 @@ func (c *conn) Close() error {
 	c.closed = true
 	c.broadcast()
 	if c.forwarding {
-		return c.tcp.SetReadDeadline(time.Now())
+		_ = c.Conn.SetReadDeadline(time.Now())
+		return nil
 	}
-	return c.tcp.Close()
+	_ = c.Conn.Close()
+	return nil
 }
 
 func (c *conn) SetDeadline(t time.Time) error {
@@ -313,7 +314,8 @@ func (c *conn) SetReadDeadline(t time.Time) error {
 	}
 	c.readDeadline = t
 	c.broadcast()
-	return c.tcp.SetReadDeadline(t)
+	_ = c.Conn.SetReadDeadline(t) // a fault may have closed it
+	return nil
 }
 
 func (c *conn) SetWriteDeadline(t time.Time) error {
@@ -324,15 +326,42 @@ func (c *conn) SetWriteDeadline(t time.Time) error {
 	}
 	c.writeDeadline = t
 	c.broadcast()
-	if c.buffered {
-		return nil
+	if !c.buffered {
+		_ = c.Conn.SetWriteDeadline(t) // a fault may have closed it
 	}
-	return c.tcp.SetWriteDeadline(t)
+	return nil
 }
+
+// closeRead wakes a reader, and shows in a peek at a socket.
+func (c *conn) closeRead() {
+	if half, ok := c.Conn.(interface{ CloseRead() error }); ok {
+		_ = half.CloseRead()
+	} else {
+		_ = c.Conn.Close()
+	}
+}
+
+func (c *conn) closeWrite() {
+	if half, ok := c.Conn.(interface{ CloseWrite() error }); ok {
+		_ = half.CloseWrite()
+	} else {
+		_ = c.Conn.Close()
+	}
+}
+
+// A turn is a lock that can be held across a wait. Waiting for a sync.Mutex
+// would stop the clock of a synctest bubble.
+type turn chan struct{}
+
+func (t turn) Lock()   { t <- struct{}{} }
+func (t turn) Unlock() { <-t }
+
+// A socket is a conn whose base connection is a real one.
+type socket struct{ *conn }
 
 // SyscallConn lets a client check the health of an idle connection, as it does
 // for a plain one. Bytes that are moved through it escape the faults.
-func (c *conn) SyscallConn() (syscall.RawConn, error) { return c.tcp.SyscallConn() }
+func (s socket) SyscallConn() (syscall.RawConn, error) { return s.Conn.(syscall.Conn).SyscallConn() }
 
 // wait releases mu until something changes, or one of the times that are not
 // zero has come.

@@ -18,42 +18,52 @@ import (
 	"net"
 	"net/netip"
 	"sync"
+	"syscall"
 	"time"
 )
 
-// Dialer dials loopback addresses, and holds the faults of each. The zero value
-// has no faults. Its methods are safe for concurrent use.
+// Dialer holds the faults of each address. The zero value has no faults. Its
+// methods are safe for concurrent use.
 type Dialer struct {
+	// Base opens the connections. With an in-memory one, everything works inside
+	// testing/synctest. Nil dials TCP, and only to loopback IP addresses.
+	Base func(ctx context.Context, network, addr string) (net.Conn, error)
+
 	mu    sync.Mutex
 	links map[string]*link
 }
 
-// Dial has the signature of go-redis's Options.Dialer. It refuses any address
-// that is not a loopback IP address with a port.
+// Dial has the signature of go-redis's Options.Dialer.
 func (d *Dialer) Dial(ctx context.Context, network, addr string) (net.Conn, error) {
-	target, err := netip.ParseAddrPort(addr)
-	if err != nil || !target.Addr().IsLoopback() {
-		return nil, fmt.Errorf("faultnet: %q is not a loopback IP address with a port", addr)
-	}
 	l := d.link(addr)
 	dropped := l.dropping.Load()
 	l.dials.Add(1)
 	if dropped {
-		return nil, hang(ctx, network, target)
+		<-ctx.Done()
+		return nil, &net.OpError{Op: "dial", Net: network, Err: ctx.Err()}
 	}
-	tcp, err := new(net.Dialer).DialTCP(ctx, network, netip.AddrPort{}, target)
+	dial := d.Base
+	if dial == nil {
+		dial = dialLoopback
+	}
+	base, err := dial(ctx, network, addr)
 	if err != nil {
 		return nil, err
 	}
-	c := &conn{Conn: tcp, tcp: tcp, link: l}
+	c := &conn{Conn: base, link: l, writeMu: make(turn, 1), readMu: make(turn, 1)}
 	l.add(c)
+	if _, ok := base.(syscall.Conn); ok {
+		return socket{c}, nil
+	}
 	return c, nil
 }
 
-// hang is a dial that is never answered.
-func hang(ctx context.Context, network string, target netip.AddrPort) error {
-	<-ctx.Done()
-	return &net.OpError{Op: "dial", Net: network, Addr: net.TCPAddrFromAddrPort(target), Err: ctx.Err()}
+func dialLoopback(ctx context.Context, network, addr string) (net.Conn, error) {
+	target, err := netip.ParseAddrPort(addr)
+	if err != nil || !target.Addr().IsLoopback() {
+		return nil, fmt.Errorf("faultnet: %q is not a loopback IP address with a port", addr)
+	}
+	return new(net.Dialer).DialContext(ctx, network, addr)
 }
 
 // SetBandwidth limits the link to addr to so many bytes a second in each
