@@ -1,8 +1,11 @@
 package clustertest
 
 import (
+	"context"
 	"errors"
 	"fmt"
+	"math/rand/v2"
+	"net"
 	"slices"
 	"sync"
 	"testing"
@@ -14,8 +17,11 @@ import (
 var errClosed = errors.New("the cluster is closed")
 
 // Cluster is a set of in-process primaries that share the slots. Make one with
-// [Start] or [Run]. Its methods are safe for concurrent use.
+// [Start] or [Run], or with those methods of a [Network]. Its methods are safe for
+// concurrent use.
 type Cluster struct {
+	network    *Network // nil for loopback sockets
+	identity   uint64   // sets its node IDs apart from those of other clusters
 	goroutines sync.WaitGroup
 
 	// mu guards the fields below and those of every node. It is held from a
@@ -30,9 +36,11 @@ type Cluster struct {
 	closed    bool
 }
 
-// Start starts a cluster whose primaries own equal, consecutive ranges of
-// slots. The caller must call [Cluster.Close].
-func Start(primaries int) (*Cluster, error) {
+// Start starts a cluster on loopback ports, whose primaries own equal, consecutive
+// ranges of slots. The caller must call [Cluster.Close].
+func Start(primaries int) (*Cluster, error) { return start(nil, primaries) }
+
+func start(network *Network, primaries int) (*Cluster, error) {
 	if primaries < 1 || primaries > keyslot.Count {
 		return nil, fmt.Errorf("clustertest: %d primaries, want 1 to %d", primaries, keyslot.Count)
 	}
@@ -40,7 +48,7 @@ func Start(primaries int) (*Cluster, error) {
 	if err != nil {
 		return nil, fmt.Errorf("clustertest: %w", err)
 	}
-	c := &Cluster{store: store, owners: keyslot.Even(primaries), importers: map[int]int{}}
+	c := &Cluster{network: network, identity: rand.Uint64(), store: store, owners: keyslot.Even(primaries), importers: map[int]int{}}
 	c.changed.L = &c.mu
 	for range primaries {
 		if _, err := c.AddPrimary(); err != nil {
@@ -55,7 +63,12 @@ func Start(primaries int) (*Cluster, error) {
 // when t ends.
 func Run(t testing.TB, primaries int) *Cluster {
 	t.Helper()
-	c, err := Start(primaries)
+	return run(t, nil, primaries)
+}
+
+func run(t testing.TB, network *Network, primaries int) *Cluster {
+	t.Helper()
+	c, err := start(network, primaries)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -90,14 +103,26 @@ func (c *Cluster) Addrs() []string {
 	return addrs
 }
 
+// Dial connects to addr on the cluster's network, be that loopback or a [Network].
+// It has the signature of go-redis's Dialer option.
+func (c *Cluster) Dial(ctx context.Context, network, addr string) (net.Conn, error) {
+	if c.network != nil {
+		return c.network.Dial(ctx, network, addr)
+	}
+	return new(net.Dialer).DialContext(ctx, network, addr)
+}
+
+// Network returns the network that the cluster is on, or nil for loopback.
+func (c *Cluster) Network() *Network { return c.network }
+
 // AddPrimary starts a node that owns no slot, and returns its index.
 func (c *Cluster) AddPrimary() (int, error) {
 	var index int
 	err := c.change(func() error {
 		index = len(c.nodes)
-		n := newNode(index)
+		n := newNode(c.identity, index)
 		n.epoch = c.highestEpoch() + 1
-		if err := c.listen(n); err != nil {
+		if err := c.listen(n, ""); err != nil {
 			return err
 		}
 		c.nodes = append(c.nodes, n)

@@ -11,6 +11,17 @@
 // A node is named by its index in [Cluster.Addrs], and [Cluster.NodeOf] tells
 // which one owns a key.
 //
+// # Virtual time
+//
+// On a [Network] the connections are in memory, so the cluster and its clients
+// can run inside [testing/synctest.Test], where waiting takes no time:
+//
+//	cluster := new(clustertest.Network).Run(t, 3)
+//	options := &redis.ClusterOptions{Addrs: cluster.Addrs(), Dialer: cluster.Dial}
+//
+// The clock moves only while every goroutine waits, so a loop of calls needs a
+// sleep or a [Cluster.Delay] to get anywhere in time.
+//
 // # Resharding
 //
 // [Cluster.MoveSlot] hands a slot over in one step, and [Cluster.AddPrimary]

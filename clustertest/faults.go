@@ -18,20 +18,34 @@ func stopNode(n *node) error {
 // Restart brings a stopped node back at the same address, with its keys and an
 // empty script cache. As on a real server, earlier SCAN cursors lose their
 // meaning. It is an error if the node is running.
-func (c *Cluster) Restart(node int) error { return c.changeNode(node, c.restartNode) }
+func (c *Cluster) Restart(index int) error {
+	return c.changeNode(index, func(n *node) error { return c.restartNode(n, n.addr.String()) })
+}
 
-func (c *Cluster) restartNode(n *node) error {
+// RestartAt is [Cluster.Restart] at another loopback address, or at a new one if
+// addr is empty. The node keeps its ID. Give it the address of a stopped node of
+// another cluster to act out a scheduler that reuses addresses.
+func (c *Cluster) RestartAt(index int, addr string) error {
+	return c.changeNode(index, func(n *node) error {
+		if at, err := parseAddr(addr); addr != "" && (err != nil || !at.Addr().IsLoopback()) {
+			return fmt.Errorf("%q is not a loopback IP address with a port", addr)
+		}
+		return c.restartNode(n, addr)
+	})
+}
+
+func (c *Cluster) restartNode(n *node, addr string) error {
 	if n.listener != nil {
 		return fmt.Errorf("node %d is running; stop it first", n.index)
 	}
 	clear(n.scripts)
 	n.restarts++
-	return c.listen(n)
+	return c.listen(n, addr)
 }
 
 // Freeze hangs a node, as SIGSTOP would: it accepts connections and bytes, and
-// runs and answers nothing until [Cluster.Resume]. It is an error if the node
-// is stopped.
+// runs and answers nothing until [Cluster.Resume]. On a [Network] it takes only
+// the bytes that fit the connection's buffer. It is an error if the node is stopped.
 func (c *Cluster) Freeze(node int) error { return c.setFrozen(node, true) }
 
 // Resume ends a freeze. The node runs what it received meanwhile, even from

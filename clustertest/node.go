@@ -1,6 +1,7 @@
 package clustertest
 
 import (
+	"cmp"
 	"fmt"
 	"net"
 	"sync/atomic"
@@ -9,6 +10,7 @@ import (
 
 // A node is one primary. Cluster.mu guards the fields that are not atomic.
 type node struct {
+	cluster  uint64 // its identity
 	index    int
 	addr     *net.TCPAddr
 	listener net.Listener // nil while stopped
@@ -31,10 +33,10 @@ type node struct {
 	errors   map[string]int  // by code
 }
 
-func newNode(index int) *node {
+func newNode(cluster uint64, index int) *node {
 	return &node{
 		index:    index,
-		addr:     &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)},
+		cluster:  cluster,
 		sessions: map[*session]struct{}{},
 		trackers: map[*session]struct{}{},
 		scripts:  map[string]bool{},
@@ -43,10 +45,12 @@ func newNode(index int) *node {
 	}
 }
 
-func (n *node) id() string { return fmt.Sprintf("%040x", n.index+1) }
+func (n *node) id() string { return fmt.Sprintf("%016x%024x", n.cluster, n.index+1) }
 
 // runID differs from node to node, and after each restart.
-func (n *node) runID() string { return fmt.Sprintf("%020x%020x", n.index+1, n.restarts) }
+func (n *node) runID() string {
+	return fmt.Sprintf("%016x%012x%012x", n.cluster, n.index+1, n.restarts)
+}
 
 // stop closes the listener and every connection. Commands that were received
 // and have not run yet never will.
@@ -60,9 +64,17 @@ func (n *node) stop() {
 	}
 }
 
-// listen starts serving n, on the port it had before if it had one.
-func (c *Cluster) listen(n *node) error {
-	listener, err := net.ListenTCP("tcp", n.addr)
+// listen starts serving n at addr, or at a free address if that is empty.
+func (c *Cluster) listen(n *node, addr string) error {
+	var (
+		listener net.Listener
+		err      error
+	)
+	if c.network != nil {
+		listener, err = c.network.Listen(addr)
+	} else {
+		listener, err = net.Listen("tcp", cmp.Or(addr, "127.0.0.1:0"))
+	}
 	if err != nil {
 		return fmt.Errorf("start node %d: %w", n.index, err)
 	}

@@ -59,11 +59,19 @@ func (s *session) cut() {
 }
 
 func (s *session) receive() {
-	buffer := make([]byte, 32<<10)
+	buffer := make([]byte, 1<<10)
 	for {
 		n, err := s.conn.Read(buffer)
 		if n > 0 {
 			s.in.put(bytes.Clone(buffer[:n]), time.Now().Add(time.Duration(s.node.delay.Load())))
+		}
+		if n == len(buffer) && n < 64<<10 { // most connections never need a large one
+			buffer = make([]byte, 4*n)
+		}
+		if err == nil && s.cluster.network != nil {
+			s.cluster.mu.Lock()
+			s.awaitThaw()
+			s.cluster.mu.Unlock()
 		}
 		if err != nil {
 			s.in.end()

@@ -1,7 +1,9 @@
 package rig
 
 import (
+	"context"
 	"fmt"
+	"net"
 	"os"
 	"slices"
 	"testing"
@@ -25,6 +27,11 @@ func clusterOptions(addrs []string, tweak []func(*redis.ClusterOptions)) *redis.
 		f(options)
 	}
 	return options
+}
+
+// Via is a tweak that sets the Dialer.
+func Via(dial func(ctx context.Context, network, addr string) (net.Conn, error)) func(*redis.ClusterOptions) {
+	return func(o *redis.ClusterOptions) { o.Dialer = dial }
 }
 
 // Unhurried is a tweak for tests of volume. go-redis's timeouts cover a whole

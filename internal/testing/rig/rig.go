@@ -12,7 +12,9 @@
 package rig
 
 import (
+	"context"
 	"fmt"
+	"net"
 	"os"
 	"testing"
 	"time"
@@ -33,6 +35,7 @@ const primaries = 3
 // down a node of either kind, use package faultnet.
 type Cluster interface {
 	Addrs() []string
+	Dial(ctx context.Context, network, addr string) (net.Conn, error)
 	NodeOf(key string) int
 	AddPrimary() (int, error)
 	MoveSlot(slot, to int) error

@@ -70,6 +70,13 @@ func (w Way) Cluster(t testing.TB, addrs []string, opts *redisbatch.Options, twe
 	})
 }
 
+// On is [Way.Cluster] with the addresses and the Dialer of c. To put faults between
+// the two, pass Via(faults.Dial) for a faultnet.Dialer whose Base is c.Dial.
+func (w Way) On(t testing.TB, c Cluster, opts *redisbatch.Options, tweak ...func(*redis.ClusterOptions)) Batch {
+	t.Helper()
+	return w.Cluster(t, c.Addrs(), opts, slices.Insert(slices.Clone(tweak), 0, Via(c.Dial))...)
+}
+
 // Single returns a Client on a server that is not a cluster node. For New, tweak
 // can set only the dialer, the protocol and the read and write timeouts.
 func (w Way) Single(t testing.TB, addr string, opts *redisbatch.Options, tweak ...func(*redis.ClusterOptions)) Batch {

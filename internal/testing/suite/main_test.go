@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/redisbatch/redisbatch"
+	"github.com/redisbatch/redisbatch/clustertest"
 	"github.com/redisbatch/redisbatch/internal/testing/faultnet"
 	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
@@ -69,9 +70,18 @@ type fixture struct {
 
 func newFixture(t *testing.T, way rig.Way, cluster rig.Cluster, opts *redisbatch.Options, tweaks ...tweak) *fixture {
 	t.Helper()
-	f := fixtureOf(t, way, way.Cluster(t, cluster.Addrs(), opts, tweaks...))
-	f.cluster, f.rdb = cluster, rig.Client(t, cluster.Addrs())
+	f := fixtureOf(t, way, way.Cluster(t, cluster.Addrs(), opts, append([]tweak{via(cluster)}, tweaks...)...))
+	f.cluster, f.rdb = cluster, rig.Client(t, cluster.Addrs(), via(cluster))
 	return f
+}
+
+// via is a tweak that reaches cluster. Sockets are left to go-redis's own Dialer,
+// which knows TLS.
+func via(cluster rig.Cluster) tweak {
+	if fake, ok := cluster.(*clustertest.Cluster); ok && fake.Network() != nil {
+		return rig.Via(fake.Dial)
+	}
+	return func(*redis.ClusterOptions) {}
 }
 
 // newSingleFixture is newFixture for a server that is not a cluster node.
