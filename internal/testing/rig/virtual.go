@@ -2,9 +2,11 @@ package rig
 
 import (
 	"runtime"
+	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
+	_ "unsafe" // for go:linkname
 
 	"github.com/redisbatch/redisbatch/clustertest"
 )
@@ -18,11 +20,16 @@ func Virtual(t *testing.T, f func(t *testing.T, way Way, c *clustertest.Cluster)
 	})
 }
 
-// Bubble runs f in virtual time, where t.Run and t.Parallel are not allowed. It is
-// synctest.Test, except that it outwaits the goroutines that sleep on after a
-// go-redis client is closed, and that a leak or a deadlock fails only t.
+// Bubble runs f in virtual time, where t.Run is not allowed. It is synctest.Test,
+// except that it outwaits the goroutines that sleep on after a go-redis client is
+// closed, and that a leak or a deadlock fails only t.
+//
+// Neither t nor its parents may be parallel, because of [goRedisTimers].
 func Bubble(t *testing.T, f func(t *testing.T)) {
 	t.Helper()
+	t.Setenv("REDISBATCH_BUBBLE", t.Name()) // panics in a parallel test
+	forgetGoRedisTimers()
+	defer forgetGoRedisTimers()
 	defer func() {
 		if problem := recover(); problem != nil {
 			stacks := make([]byte, 64<<10)
@@ -34,3 +41,12 @@ func Bubble(t *testing.T, f func(t *testing.T)) {
 		f(t)
 	})
 }
+
+// goRedisTimers is the process-wide pool of the timers with which go-redis waits
+// for a free connection. A timer that crosses the edge of a bubble ends the process.
+// Two garbage collections empty the pool too, but cost more than most tests do.
+//
+//go:linkname goRedisTimers github.com/redis/go-redis/v9/internal.semTimers
+var goRedisTimers sync.Pool
+
+func forgetGoRedisTimers() { goRedisTimers = sync.Pool{New: goRedisTimers.New} }

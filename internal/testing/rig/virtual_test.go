@@ -2,10 +2,13 @@ package rig_test
 
 import (
 	"context"
+	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
 
+	"github.com/redis/go-redis/v9"
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/redisbatch/redisbatch"
@@ -34,4 +37,21 @@ func TestVirtualTimeIsExact(t *testing.T) {
 		require.ErrorIs(t, err, context.DeadlineExceeded)
 		require.Equal(t, time.Second, time.Since(start))
 	})
+}
+
+func TestGoRedisCanWaitForAConnectionInOneBubbleAfterAnother(t *testing.T) {
+	for range 3 {
+		rig.Bubble(t, func(t *testing.T) {
+			c := new(clustertest.Network).Run(t, 1)
+			require.NoError(t, c.Delay(0, time.Millisecond))
+			rdb := redis.NewClient(&redis.Options{Addr: c.Addrs()[0], Dialer: c.Dial, PoolSize: 1})
+			defer rdb.Close()
+			var callers sync.WaitGroup
+			for range 8 {
+				callers.Go(func() { assert.NoError(t, rdb.Ping(t.Context()).Err()) })
+			}
+			callers.Wait()
+			require.NotZero(t, rdb.PoolStats().WaitCount)
+		})
+	}
 }

@@ -96,7 +96,7 @@ func fixtureOf(t *testing.T, way rig.Way, batch rig.Batch) *fixture {
 
 func newFaultyFixture(t *testing.T, way rig.Way, cluster rig.Cluster, opts *redisbatch.Options, tweaks ...tweak) *fixture {
 	t.Helper()
-	net := new(faultnet.Dialer)
+	net := &faultnet.Dialer{Base: cluster.Dial}
 	f := newFixture(t, way, cluster, opts, append(tweaks, func(o *redis.ClusterOptions) { o.Dialer = net.Dial })...)
 	f.net = net
 	return f
@@ -112,6 +112,14 @@ func eachCluster(t *testing.T, test func(t *testing.T, way rig.Way, cluster rig.
 // each is eachCluster with default options.
 func each(t *testing.T, test func(t *testing.T, f *fixture)) {
 	eachCluster(t, func(t *testing.T, way rig.Way, cluster rig.Cluster) { test(t, newFixture(t, way, cluster, nil)) })
+}
+
+// virtual is [rig.Virtual] with default options, and with faults to be had from
+// f.net. For other options, call newFixture or newFaultyFixture inside rig.Virtual.
+func virtual(t *testing.T, test func(t *testing.T, f *fixture)) {
+	rig.Virtual(t, func(t *testing.T, way rig.Way, cluster *clustertest.Cluster) {
+		test(t, newFaultyFixture(t, way, cluster, nil))
+	})
 }
 
 func (f *fixture) addr(node int) string { return f.cluster.Addrs()[node] }
