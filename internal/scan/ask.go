@@ -30,7 +30,7 @@ var errElsewhere = errors.New("the slots are on another node")
 var infoCommand = []string{"info", "server"}
 
 // isClustered reports whether the node at addr has a view of its own slots.
-func (w *walk) isClustered(ctx context.Context, addr string, slots slotSet) (bool, error) {
+func (w *walk) isClustered(ctx context.Context, addr string, slots topology.SlotSet) (bool, error) {
 	if clustered, known := w.clustered[addr]; known {
 		return clustered, nil
 	}
@@ -51,7 +51,7 @@ func (w *walk) isClustered(ctx context.Context, addr string, slots slotSet) (boo
 
 // look runs command, if there is one, and returns its reply and the node's view at
 // the same moment. slots are those that the node is wanted for.
-func (w *walk) look(ctx context.Context, addr string, slots slotSet, command []string) (*view, []resp.Value, error) {
+func (w *walk) look(ctx context.Context, addr string, slots topology.SlotSet, command []string) (*view, []resp.Value, error) {
 	clustered, err := w.isClustered(ctx, addr, slots)
 	if err != nil {
 		return nil, nil, err
@@ -67,13 +67,15 @@ func (w *walk) look(ctx context.Context, addr string, slots slotSet, command []s
 	if err != nil {
 		return nil, nil, err
 	}
-	v := &view{owned: allSlots()}
+	v := standaloneView()
 	if clustered {
-		if v, err = parseView(string(replies[1][0].Data), addr); err != nil {
+		members, err := topology.ParseMembers(string(replies[1][0].Data), addr)
+		if err != nil {
 			return nil, nil, &topology.Error{Addr: addr, Err: err}
 		}
+		v = clusterView(members)
 	}
-	if w.Table.Single() && v.owned != allSlots() {
+	if w.Table.Single() && v.owned != topology.AllSlots() {
 		return nil, nil, &topology.Error{Addr: addr, Err: w.ErrOneNode}
 	}
 	v.runID = infoField(replies[0], "run_id:")
@@ -81,7 +83,7 @@ func (w *walk) look(ctx context.Context, addr string, slots slotSet, command []s
 }
 
 // ask is exchange, tried again for as long as the node may come back.
-func (w *walk) ask(ctx context.Context, addr string, slots slotSet, commands [][]string) ([][]resp.Value, error) {
+func (w *walk) ask(ctx context.Context, addr string, slots topology.SlotSet, commands [][]string) ([][]resp.Value, error) {
 	start, patience := time.Now(), shortPatience
 	for {
 		replies, err := w.exchange(ctx, addr, commands)
@@ -161,8 +163,8 @@ func (w *walk) refresh(ctx context.Context) (topology.Layout, error) {
 	return layout, ctx.Err()
 }
 
-func (w *walk) ownsAny(addr string, slots slotSet) bool {
-	for slot := range slots.all() {
+func (w *walk) ownsAny(addr string, slots topology.SlotSet) bool {
+	for slot := range slots.All() {
 		if w.ownerOf(slot) == addr {
 			return true
 		}

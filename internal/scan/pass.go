@@ -17,24 +17,24 @@ var errTooLarge = errors.New("the slot has too many keys to list")
 
 // A pass reads the keys that the node at addr has in slots. It gives a slot up at
 // the first page whose view does not have it among holds.
-type pass func(ctx context.Context, addr string, slots slotSet, holds func(*view) slotSet) (sighting, error)
+type pass func(ctx context.Context, addr string, slots topology.SlotSet, holds func(*view) topology.SlotSet) (sighting, error)
 
 // A sighting is what a pass has seen, from its first page to its last.
 type sighting struct {
 	first, last *view
-	held        slotSet // the slots that were not given up
-	whole       slotSet // those of them that were whole at every page
+	held        topology.SlotSet // the slots that were not given up
+	whole       topology.SlotSet // those of them that were whole at every page
 }
 
-func (s *sighting) add(v *view, holds func(*view) slotSet) {
+func (s *sighting) add(v *view, holds func(*view) topology.SlotSet) {
 	if s.first == nil {
 		s.first = v
 	}
-	s.last, s.held, s.whole = v, s.held.and(holds(v)), s.whole.and(v.whole())
+	s.last, s.held, s.whole = v, s.held.And(holds(v)), s.whole.And(v.whole)
 }
 
 // scan is a pass by SCAN. It yields as it goes.
-func (w *walk) scan(ctx context.Context, addr string, slots slotSet, holds func(*view) slotSet) (sighting, error) {
+func (w *walk) scan(ctx context.Context, addr string, slots topology.SlotSet, holds func(*view) topology.SlotSet) (sighting, error) {
 	seen := sighting{held: slots, whole: slots}
 	for cursor := "0"; ; {
 		v, reply, err := w.look(ctx, addr, seen.held, w.scanCommand(cursor))
@@ -51,12 +51,12 @@ func (w *walk) scan(ctx context.Context, addr string, slots slotSet, holds func(
 		if len(fields) != 2 || fields[1][0].Kind != resp.List {
 			return sighting{}, &topology.Error{Addr: addr, Err: resp.ErrProtocol}
 		}
-		keys := slices.DeleteFunc(texts(fields[1]), func(key string) bool { return !seen.held.has(w.SlotOf(key)) })
+		keys := slices.DeleteFunc(texts(fields[1]), func(key string) bool { return !seen.held.Has(w.SlotOf(key)) })
 		if err := w.emit(ctx, keys); err != nil {
 			return sighting{}, err
 		}
 		cursor = string(fields[0][0].Data)
-		if cursor == "0" || seen.held.isEmpty() {
+		if cursor == "0" || seen.held.IsEmpty() {
 			return seen, nil
 		}
 	}
@@ -74,8 +74,8 @@ func (w *walk) scanCommand(cursor string) []string {
 }
 
 // list is a pass over one slot by CLUSTER GETKEYSINSLOT. It adds to w.listed.
-func (w *walk) list(ctx context.Context, addr string, slots slotSet, holds func(*view) slotSet) (sighting, error) {
-	v, reply, err := w.look(ctx, addr, slots, []string{"cluster", "getkeysinslot", strconv.Itoa(slots.first()), strconv.Itoa(maxListed + 1)})
+func (w *walk) list(ctx context.Context, addr string, slots topology.SlotSet, holds func(*view) topology.SlotSet) (sighting, error) {
+	v, reply, err := w.look(ctx, addr, slots, []string{"cluster", "getkeysinslot", strconv.Itoa(slots.First()), strconv.Itoa(maxListed + 1)})
 	switch {
 	case err != nil:
 		return sighting{}, err

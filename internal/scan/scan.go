@@ -62,7 +62,7 @@ type walk struct {
 	Config
 	yield func(keys []string) bool
 
-	pending     slotSet
+	pending     topology.SlotSet
 	passes      map[string]int  // by address
 	clustered   map[string]bool // by address, for the nodes that have said
 	listed      []string        // the keys of the slot that is being listed
@@ -72,7 +72,7 @@ type walk struct {
 // Walk calls yield with pages of keys, none of them empty, until yield returns
 // false. If it gets to the end and returns nil, it has missed no key.
 func Walk(ctx context.Context, cfg Config, yield func(keys []string) bool) error {
-	w := &walk{Config: cfg, yield: yield, pending: allSlots(), passes: map[string]int{}, clustered: map[string]bool{}}
+	w := &walk{Config: cfg, yield: yield, pending: topology.AllSlots(), passes: map[string]int{}, clustered: map[string]bool{}}
 	if err := w.run(ctx); !errors.Is(err, errStopped) {
 		return err
 	}
@@ -83,7 +83,7 @@ func (w *walk) run(ctx context.Context) error {
 	fruitless, progressAt := 0, time.Now()
 	for {
 		before := w.pending
-		if err := w.round(ctx); err != nil || w.pending.isEmpty() {
+		if err := w.round(ctx); err != nil || w.pending.IsEmpty() {
 			return err
 		}
 		fruitless++
@@ -91,7 +91,7 @@ func (w *walk) run(ctx context.Context) error {
 			fruitless, progressAt = 0, time.Now()
 		}
 		if fruitless >= minRounds && time.Since(progressAt) > longPatience {
-			return errors.Join(fmt.Errorf("%w: the scan could not cover %d slots", w.ErrUnsettled, w.pending.count()), w.lastFailure)
+			return errors.Join(fmt.Errorf("%w: the scan could not cover %d slots", w.ErrUnsettled, w.pending.Count()), w.lastFailure)
 		}
 		if _, err := w.refresh(ctx); err != nil {
 			return err
@@ -102,8 +102,8 @@ func (w *walk) run(ctx context.Context) error {
 // round gives each pending slot one more chance, at the primary that the table names.
 func (w *walk) round(ctx context.Context) error {
 	w.lastFailure = nil
-	for _, share := range groupSlots(w.pending, w.ownerOf) {
-		if err := w.visit(ctx, share.name, share.slots); err != nil && !errors.Is(err, errElsewhere) {
+	for addr, slots := range groupSlots(w.pending, w.ownerOf) {
+		if err := w.visit(ctx, addr, *slots); err != nil && !errors.Is(err, errElsewhere) {
 			return err
 		}
 	}
@@ -118,31 +118,31 @@ func (w *walk) ownerOf(slot int) string {
 	return ""
 }
 
-func (w *walk) visit(ctx context.Context, addr string, slots slotSet) error {
+func (w *walk) visit(ctx context.Context, addr string, slots topology.SlotSet) error {
 	clustered, err := w.isClustered(ctx, addr, slots)
 	if err != nil {
 		return err
 	}
-	if !clustered || slots.count() > maxListings && w.passes[addr] < maxPasses {
-		seen, err := w.scan(ctx, addr, slots, (*view).whole)
-		w.pending = w.pending.minus(seen.whole)
+	if !clustered || slots.Count() > maxListings && w.passes[addr] < maxPasses {
+		seen, err := w.scan(ctx, addr, slots, func(v *view) topology.SlotSet { return v.whole })
+		w.pending = w.pending.Minus(seen.whole)
 		w.passes[addr]++
 		return err
 	}
 
-	var large slotSet
-	for slot := range slots.all() {
+	var large topology.SlotSet
+	for slot := range slots.All() {
 		if w.ownerOf(slot) != addr { // The node has failed over meanwhile.
 			continue
 		}
 		switch err := w.chase(ctx, addr, slot); {
 		case errors.Is(err, errTooLarge):
-			large.add(slot)
+			large.Add(slot)
 		case err != nil && !errors.Is(err, errElsewhere):
 			return err
 		}
 	}
-	if large.isEmpty() {
+	if large.IsEmpty() {
 		return nil
 	}
 	_, err = w.cover(ctx, addr, large, w.scan)
@@ -152,15 +152,15 @@ func (w *walk) visit(ctx context.Context, addr string, slots slotSet) error {
 // chase lists one slot, and follows it if it has moved. It yields only afterwards,
 // so that a slow caller does not give the slot time to move again.
 func (w *walk) chase(ctx context.Context, addr string, slot int) error {
-	var only slotSet
-	only.add(slot)
+	var only topology.SlotSet
+	only.Add(slot)
 	for hop := 0; hop < maxHops && addr != ""; hop++ {
 		w.listed = nil
 		last, err := w.cover(ctx, addr, only, w.list)
 		if err != nil {
 			return err
 		}
-		if !w.pending.has(slot) {
+		if !w.pending.Has(slot) {
 			return w.yieldListed(ctx)
 		}
 		addr = last.ownerOf(slot)
@@ -170,27 +170,27 @@ func (w *walk) chase(ctx context.Context, addr string, slot int) error {
 
 // cover applies both rules to the slots of the node at addr, and returns that
 // node's latest view.
-func (w *walk) cover(ctx context.Context, addr string, slots slotSet, read pass) (*view, error) {
-	source, err := read(ctx, addr, slots, func(v *view) slotSet { return v.owned })
+func (w *walk) cover(ctx context.Context, addr string, slots topology.SlotSet, read pass) (*view, error) {
+	source, err := read(ctx, addr, slots, func(v *view) topology.SlotSet { return v.owned })
 	if err != nil {
 		return nil, err
 	}
-	w.pending = w.pending.minus(source.whole)
+	w.pending = w.pending.Minus(source.whole)
 	last := source.last
-	for _, share := range groupSlots(source.held.minus(source.whole), last.targetOf) {
-		target, err := read(ctx, share.name, share.slots, (*view).arriving)
+	for targetAddr, moving := range groupSlots(source.held.Minus(source.whole), last.targetOf) {
+		target, err := read(ctx, targetAddr, *moving, func(v *view) topology.SlotSet { return v.arriving })
 		if errors.Is(err, errElsewhere) {
-			w.introduceTarget(ctx, share.slots.first())
+			w.introduceTarget(ctx, moving.First())
 		}
 		if err != nil {
 			return nil, err
 		}
-		if last, _, err = w.look(ctx, addr, share.slots, nil); err != nil {
+		if last, _, err = w.look(ctx, addr, *moving, nil); err != nil {
 			return nil, err
 		}
-		w.pending = w.pending.minus(target.whole)
+		w.pending = w.pending.Minus(target.whole)
 		if last.runID == source.first.runID && last.epoch == source.first.epoch {
-			w.pending = w.pending.minus(target.held.and(last.owned))
+			w.pending = w.pending.Minus(target.held.And(last.owned))
 		}
 	}
 	return last, nil

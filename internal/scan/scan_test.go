@@ -6,33 +6,24 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/redisbatch/redisbatch/internal/topology"
 )
 
-func slotsOf(s slotSet) []int { return slices.Collect(s.all()) }
+func slotsOf(s topology.SlotSet) []int { return slices.Collect(s.All()) }
 
 func TestAViewTellsWholeSlotsFromOpenOnes(t *testing.T) {
 	const text = "b 10.0.0.2:7002@17002,two.example master - 0 1 2 connected 10-16383\n" +
 		"a 10.0.0.1:7001@17001,one.example,shard-id=x myself,master - 0 0 7 connected 0-2 5 [1->-c] [10-<-b]\n" +
 		"c ::3:7003@17003 master - 0 1 0 connected\n"
-	v, err := parseView(text, "10.0.0.1:7001")
+	members, err := topology.ParseMembers(text, "10.0.0.1:7001")
 	require.NoError(t, err)
-	assert.Equal(t, "7", v.epoch)
-	assert.Equal(t, []int{0, 2, 5}, slotsOf(v.whole()))
-	assert.Equal(t, []int{0, 2, 5, 10}, slotsOf(v.arriving()))
+	v := clusterView(members)
+	assert.EqualValues(t, 7, v.epoch)
+	assert.Equal(t, []int{0, 2, 5}, slotsOf(v.whole))
+	assert.Equal(t, []int{0, 2, 5, 10}, slotsOf(v.arriving))
 	assert.Equal(t, []string{"[::3]:7003", ""}, []string{v.targetOf(1), v.targetOf(2)})
 	assert.Equal(t, []string{"10.0.0.1:7001", "10.0.0.2:7002", ""}, []string{v.ownerOf(1), v.ownerOf(10), v.ownerOf(3)})
-
-	v, err = parseView(text, "one.example:7001")
-	require.NoError(t, err)
-	assert.Equal(t, "two.example:7002", v.ownerOf(10))
-}
-
-func TestAMalformedViewIsAnError(t *testing.T) {
-	const start = "a :1@1 myself,master - 0 0 7 connected "
-	for _, text := range []string{"", "a :1@1 myself", start + "16384", start + "-1", start + "5-2", start + "[x->-b]", start + "1--2"} {
-		_, err := parseView(text, "host:1")
-		assert.ErrorIs(t, err, errBadView, text)
-	}
 }
 
 func TestPatternsMatchBytesAsServersDo(t *testing.T) {

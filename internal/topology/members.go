@@ -15,6 +15,7 @@ type Member struct {
 	ID      string
 	Addr    string // to dial; "" if it has none
 	Primary bool
+	Follows string // the ID of a replica's primary
 	Failed  bool   // the cluster has agreed that it is down
 	Epoch   uint64 // of two claims to a slot, the one with the higher epoch holds
 	Slots   []Span
@@ -29,7 +30,7 @@ type Span struct{ Start, End int }
 // ParseMembers reads the reply to CLUSTER NODES of the node at from, which comes
 // first in the result. Nodes that have yet to join are left out.
 func ParseMembers(text, from string) ([]Member, error) {
-	const id, addr, flags, epoch, firstSlot = 0, 1, 2, 6, 8
+	const id, addr, flags, follows, epoch, firstSlot = 0, 1, 2, 3, 6, 8
 	var lines [][]string
 	has := func(fields []string, flag string) bool {
 		return slices.Contains(strings.Split(fields[flags], ","), flag)
@@ -51,6 +52,9 @@ func ParseMembers(text, from string) ([]Member, error) {
 	members := make([]Member, len(lines))
 	for i, fields := range lines {
 		m := Member{ID: fields[id], Primary: has(fields, "master"), Failed: has(fields, "fail")}
+		if fields[follows] != "-" {
+			m.Follows = fields[follows]
+		}
 		if !has(fields, "noaddr") {
 			m.Addr = Resolve(announced(fields[addr], byHostname), from)
 		}

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 	"sync"
@@ -186,13 +187,15 @@ func (n *node) checkServing() error {
 	return err
 }
 
+// unlinked matches a line of CLUSTER NODES whose node has yet to join, is not
+// connected, or has a ping to answer: the fifth field says when that was sent.
+var unlinked = regexp.MustCompile(`(?m)^.*(handshake|disconnected).*$|^(\S+ ){4}[^0].*$`)
+
 // checkLinked returns an error unless every node has answered n on its present link.
 func (n *node) checkLinked() error {
-	listings, err := n.listings()
-	for _, l := range listings {
-		if l.handshake || !l.linked {
-			return fmt.Errorf("%s has no working link to %s", n.Addr(), l.addr)
-		}
+	text, err := n.nodesText()
+	if line := unlinked.FindString(text); line != "" {
+		return fmt.Errorf("%s has no working link to %s", n.Addr(), line)
 	}
 	return err
 }

@@ -5,77 +5,44 @@ import (
 	"errors"
 	"fmt"
 	"reflect"
-	"strconv"
-	"strings"
 	"time"
 
 	"github.com/redisbatch/redisbatch/internal/testing/keyslot"
+	"github.com/redisbatch/redisbatch/internal/topology"
 )
 
 // A view is what one node believes about each node, by ID.
 type view map[string]member
 
 type member struct {
-	primaryID string // "-" for a primary
+	primaryID string // "" for a primary
 	epoch     int    // 0 for a replica
-	slots     []slotRange
+	slots     []topology.Span
 }
 
-type slotRange struct{ start, end int } // inclusive
-
-// A listing is one line of CLUSTER NODES.
-type listing struct {
-	member
-	id, addr  string
-	handshake bool
-	linked    bool // connected, with no ping unanswered
-}
-
-// listings parses CLUSTER NODES, whose lines read
-//
-//	id address flags primary ping pong epoch link slots...
-func (n *node) listings() ([]listing, error) {
+// nodesText returns the node's reply to CLUSTER NODES.
+func (n *node) nodesText() (string, error) {
 	text, err := n.admin.ClusterNodes(context.Background()).Result()
 	if err != nil {
-		return nil, fmt.Errorf("CLUSTER NODES on %s: %w", n.Addr(), err)
+		return "", fmt.Errorf("CLUSTER NODES on %s: %w", n.Addr(), err)
 	}
-	var listings []listing
-	for line := range strings.Lines(text) {
-		fields := strings.Fields(line)
-		if len(fields) < 8 {
-			continue
-		}
-		m := member{primaryID: fields[3]}
-		if m.primaryID == "-" {
-			m.epoch, _ = strconv.Atoi(fields[6])
-		}
-		for _, field := range fields[8:] {
-			var r slotRange
-			// A single slot fills one number, and the mark of an open migration none.
-			if filled, _ := fmt.Sscanf(field, "%d-%d", &r.start, &r.end); filled > 0 {
-				m.slots = append(m.slots, slotRange{r.start, max(r.start, r.end)})
-			}
-		}
-		listings = append(listings, listing{
-			member: m, id: fields[0], addr: fields[1],
-			handshake: strings.Contains(fields[2], "handshake"), linked: fields[4] == "0" && fields[7] == "connected",
-		})
-	}
-	return listings, nil
+	return text, nil
 }
 
 func (n *node) view() (view, error) {
-	listings, err := n.listings()
+	text, err := n.nodesText()
 	if err != nil {
 		return nil, err
 	}
+	members, err := topology.ParseMembers(text, n.Addr())
 	v := view{}
-	for _, l := range listings {
-		if !l.handshake {
-			v[l.id] = l.member
+	for _, m := range members {
+		if m.Follows != "" {
+			m.Epoch = 0
 		}
+		v[m.ID] = member{primaryID: m.Follows, epoch: int(m.Epoch), slots: m.Slots}
 	}
-	return v, nil
+	return v, err
 }
 
 func (v view) highestEpoch() int {
@@ -118,10 +85,10 @@ func commonView(nodes []*node) (view, error) {
 	// Primaries with one epoch are about to change it, in an order nobody chose.
 	taken := map[int]bool{}
 	for _, m := range common {
-		if m.primaryID == "-" && taken[m.epoch] {
+		if m.primaryID == "" && taken[m.epoch] {
 			return nil, fmt.Errorf("two primaries have epoch %d", m.epoch)
 		}
-		taken[m.epoch] = m.primaryID == "-"
+		taken[m.epoch] = m.primaryID == ""
 	}
 	return common, nil
 }
@@ -180,7 +147,7 @@ func (c *Cluster) setOwners(v view) {
 	defer c.mu.Unlock()
 	for index, n := range c.nodes {
 		for _, r := range v[n.id].slots {
-			for slot := r.start; slot <= r.end; slot++ {
+			for slot := r.Start; slot <= r.End; slot++ {
 				owners[slot] = index
 			}
 		}
