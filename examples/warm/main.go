@@ -7,7 +7,7 @@
 // are, quotes and spaces included. Without -in, it makes up lines for keys under
 // "redisbatch:warm:".
 //
-//	go run ./examples/warm [-addrs host:port,...] [-in file | -n lines] [-ttl 10m]
+//	cd examples/warm && go run . [-addrs host:port,...] [-in file | -n lines] [-ttl 10m]
 package main
 
 import (
