@@ -37,19 +37,20 @@ var (
 )
 
 // encode writes the commands of groups, straight into the bytes that are sent.
-func (k *chunk) encode(b *batch, groups []group, client *Client) {
+// readOnlyConns says that the connections are in READONLY mode to begin with.
+func (k *chunk) encode(l *ledger, groups []group, readOnlyConns, noteName bool) {
 	// A replica answers only on a READONLY connection. On such a connection, a
 	// primary that has just been demoted would go on answering reads.
 	before, after := readOnlyCommand, readWriteCommand
-	if client.readOnlyConns {
+	if readOnlyConns {
 		before, after = after, before
 	}
-	if k.wrapped = (k.role == asReplica) != client.readOnlyConns; k.wrapped {
+	if k.wrapped = (k.role == asReplica) != readOnlyConns; k.wrapped {
 		k.add(before)
 	}
 	for g := range groups {
 		members := &groups[g].items
-		first := &b.items[members.head]
+		first := &l.items[members.head]
 		row := &kinds[first.kind]
 		k.groups, k.Writes = append(k.groups, int32(members.len)), k.Writes || row.writes
 		if first.asking {
@@ -57,12 +58,12 @@ func (k *chunk) encode(b *batch, groups []group, client *Client) {
 		}
 		start := len(k.Request)
 		if members.len > 1 {
-			k.encodeGroup(b, members, row)
+			k.encodeGroup(l, members, row)
 		} else {
 			k.items = append(k.items, members.head)
-			k.encodeOp(b.in.at(members.head), row)
+			k.encodeOp(l.in.at(members.head), row)
 		}
-		if client.opts.Hooks.Exchange != nil {
+		if noteName {
 			k.noteName(resp.CommandName(k.Request[start:]), g == 0)
 		}
 	}
@@ -81,22 +82,22 @@ func (k *chunk) encodeOp(op *Op, row *kindRow) {
 	k.Request = row.encode(k.Request, *op)
 	k.Commands++
 	if row.atomic {
-		k.Commands += len(op.old) + 1
+		k.Commands += len(op.extra.parts) + 1
 	}
 }
 
-func (k *chunk) encodeGroup(b *batch, members *queue, row *kindRow) {
+func (k *chunk) encodeGroup(l *ledger, members *queue, row *kindRow) {
 	args := members.len
 	if row.writes {
 		args *= 2
 	}
 	request := resp.AppendArg(resp.AppendArray(k.Request, 1+args), row.group)
 	for members.len > 0 {
-		i := b.pop(members)
+		i := l.pop(members)
 		k.items = append(k.items, i)
-		request = resp.AppendArg(request, b.in.key(i))
+		request = resp.AppendArg(request, l.in.key(i))
 		if row.writes {
-			request = resp.AppendArg(request, b.in.at(i).value)
+			request = resp.AppendArg(request, l.in.at(i).value)
 		}
 	}
 	k.Request = request

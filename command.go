@@ -24,11 +24,11 @@ import (
 // command that blocks, that changes the state of its connection, or that is about
 // the whole server.
 func Command(name, key string, args ...any) Op {
-	op := Op{kind: opWriteCommand, key: key, name: name}
+	op := Op{kind: opWriteCommand, key: key}
 	var buffer [32]byte
 	lower, words := appendName(buffer[:0], name)
 	if words != 1 && words != 2 {
-		return refuse(op, errCommandName)
+		return refuseCommand(op, name, errCommandName)
 	}
 	first, second := lower, []byte(nil)
 	if words == 2 {
@@ -37,18 +37,18 @@ func Command(name, key string, args ...any) Op {
 	if kind, reads := readCommands[string(lower)]; reads {
 		op.kind = kind
 	} else if reason := refusedCommands[string(first)]; reason != "" {
-		return refuse(op, invalid(strings.ToUpper(string(first))+" "+reason))
+		return refuseCommand(op, name, invalid(strings.ToUpper(string(first))+" "+reason))
 	}
 
 	size, err := sizeOf(key, args)
 	if err != nil {
-		return refuse(op, err)
+		return refuseCommand(op, name, err)
 	}
 	request := resp.AppendArg(resp.AppendArray(make([]byte, 0, size+len(lower)+10*words), 1+words+len(args)), first)
 	if words == 2 {
 		request = resp.AppendArg(request, second)
 	}
-	op.keyAt, op.value = int32(len(request)), appendArgs(request, args)
+	op.keyAt, op.request = int32(len(request)), appendArgs(request, args)
 	return op
 }
 
@@ -68,7 +68,7 @@ func Script(source, key string, args ...any) Op {
 		return refuse(op, errHugeRequest)
 	}
 	request := resp.AppendArg(begin(make([]byte, 0, size+len(source)+32), "eval", source, 2+len(args)), "1")
-	op.keyAt, op.value = int32(len(request)), appendArgs(request, args)
+	op.keyAt, op.request = int32(len(request)), appendArgs(request, args)
 	return op
 }
 

@@ -1,6 +1,8 @@
 package redisbatch
 
 import (
+	"context"
+	"fmt"
 	"math"
 	"math/rand/v2"
 	"strings"
@@ -11,7 +13,7 @@ import (
 )
 
 const (
-	// ownIOTime is how long a lone caller does its own I/O, deaf to its context,
+	// ownIOTime is how long a lone caller does its own I/O, and cannot be cancelled,
 	// before it leaves the nodes that have not answered to goroutines.
 	ownIOTime = 10 * time.Millisecond
 	// maxLoneCalls is the most calls that may be running for one to count as lone.
@@ -23,7 +25,8 @@ const (
 	maxStandInWait = 500 * time.Millisecond
 )
 
-// A call is one batch on its way through plan, send and settle.
+// A call is one batch on its way through plan, send and settle. It drives its parts,
+// and each part calls only those after it: retrier, planner, ledger.
 //
 // Only the caller's goroutine touches a call, its input and its results. Other
 // goroutines see chunks, which refer to none of these. That is what lets a call
@@ -32,15 +35,18 @@ const (
 // An unfinished item is in exactly one place: behind an earlier op on its key,
 // in unplanned, in a route's backlog, in a pause, or in a chunk that is under way.
 type call struct {
-	planner
-	pauses   pauses
+	client  *Client
+	ledger  ledger
+	planner planner
+	retrier retrier
+
 	underWay []*chunk
 	wakeup   *lane.Wakeup
+	setbacks []setback // scratch space for settle
 
 	settings     callopt.Options
 	deadline     time.Time       // the context's, or zero
 	tableChanged <-chan struct{} // closed if the table has changed since the backlogs were planned
-	hashed       bool
 	bytesSent    int
 }
 
@@ -49,66 +55,75 @@ func (c *call) run(start time.Time) {
 	c.client.running.Add(1)
 	defer c.client.running.Add(-1)
 	if err := c.prepare(start); err != nil {
-		c.failRemaining(err)
+		c.ledger.failRemaining(err)
 	}
-	for c.unfinished > 0 {
+	for c.ledger.unfinished > 0 {
 		c.dispatch()
-		c.needResults()
-		if c.unfinished > 0 && !c.hasWork() {
+		c.ledger.needResults()
+		if c.ledger.unfinished > 0 && !c.planner.hasWork() {
 			c.wait()
 		}
 		c.collect()
-		if c.unfinished > 0 && c.ctx.Err() != nil {
+		if c.ledger.unfinished > 0 && c.ledger.ctx.Err() != nil {
 			c.abandon()
 		}
 	}
-	c.needResults()
+	c.ledger.needResults()
 }
 
 // prepare checks and hashes the ops, and plans all that can start.
 func (c *call) prepare(start time.Time) error {
-	writes := c.check()
-	if c.unfinished == 0 {
+	writes := c.ledger.check()
+	if c.ledger.unfinished == 0 {
 		return nil
 	}
-	if c.ctx.Err() != nil {
-		return contextError(c.ctx)
+	if c.ledger.ctx.Err() != nil {
+		return contextError(c.ledger.ctx)
 	}
-	if err := c.client.awaitTable(c.ctx, start); err != nil {
+	if err := c.client.awaitTable(c.ledger.ctx, start); err != nil {
 		return err
 	}
-	c.deadline, _ = c.ctx.Deadline()
-	c.settings = callopt.From(c.ctx)
+	c.deadline, _ = c.ledger.ctx.Deadline()
+	c.settings = callopt.From(c.ledger.ctx)
 	c.tableChanged = c.client.table.Changed()
 	if !c.client.table.OneSlot() {
-		c.needSlots()
+		c.ledger.hash()
 	}
-	if writes > 0 && c.unfinished > 1 {
-		c.chainByKey()
+	if writes > 0 && c.ledger.unfinished > 1 {
+		c.ledger.chainByKey()
 	} else if writes == 0 && c.client.opts.ReadFromReplicas && !c.settings.PrimaryOnly {
-		c.replicaReads, c.replicaPick = true, rand.IntN(1<<30)
+		c.planner.replicaReads, c.planner.replicaPick = true, rand.IntN(1<<30)
 	}
-	for i := range c.items {
-		if c.interrupted(i) {
-			return contextError(c.ctx)
+	for i := range c.ledger.items {
+		if c.ledger.interrupted(i) {
+			return contextError(c.ledger.ctx)
 		}
-		if item := &c.items[i]; !item.finished && !item.blocked && !c.plan(i) {
-			c.unserved(i)
+		if item := &c.ledger.items[i]; !item.finished && !item.blocked && !c.planner.plan(i) {
+			c.retrier.unserved(i)
 		}
 	}
 	return nil
 }
 
-func (c *call) needSlots() {
-	if !c.hashed {
-		c.hash()
-		c.hashed = true
+// awaitTable returns once there is a slot table to plan by. Only a Client's first
+// calls wait.
+func (c *Client) awaitTable(ctx context.Context, now time.Time) error {
+	for attempt := 1; ; attempt++ {
+		err := c.table.Await(ctx, now)
+		if err == nil {
+			return nil
+		}
+		err = fmt.Errorf("redisbatch: loading the cluster's slots: %w", publicError(ctx, err))
+		if attempt == c.opts.MaxAttempts || ctx.Err() != nil || !Retryable(err) {
+			return err
+		}
+		select {
+		case <-time.After(c.opts.drawBackoff()):
+		case <-c.table.Closed():
+		case <-ctx.Done():
+			return interruptedPause(ctx, err)
+		}
 	}
-}
-
-func (c *call) unserved(i int) {
-	c.client.table.RefreshSoon()
-	(&settlement{call: c}).retry(i, errUnserved)
 }
 
 // dispatch hands nodes as many chunks as they may have, a node at a time in turn.
@@ -116,12 +131,12 @@ func (c *call) dispatch() {
 	select {
 	case <-c.tableChanged:
 		c.tableChanged = c.client.table.Changed()
-		c.unplan()
+		c.planner.unplan()
 	default:
 	}
-	for c.unplanned.len > 0 {
-		if i := c.pop(&c.unplanned); !c.plan(i) {
-			c.unserved(i)
+	for c.ledger.unplanned.len > 0 {
+		if i := c.ledger.pop(&c.ledger.unplanned); !c.planner.plan(i) {
+			c.retrier.unserved(i)
 		}
 	}
 
@@ -131,15 +146,15 @@ func (c *call) dispatch() {
 	}
 	for sent := true; sent; {
 		sent = false
-		for r := range c.routes {
-			if c.maySend(&c.routes[r]) && c.ctx.Err() == nil {
-				c.submit(c.cut(r), ownIOUntil)
+		for r := range c.planner.routes {
+			if c.planner.maySend(&c.planner.routes[r]) && c.ledger.ctx.Err() == nil {
+				c.submit(r, ownIOUntil)
 				sent = true
 			}
 		}
 	}
 	if !ownIOUntil.IsZero() {
-		c.needResults()
+		c.ledger.needResults()
 		c.awaitBegun(ownIOUntil)
 	}
 }
@@ -186,12 +201,15 @@ func (c *call) handOverBegun() {
 	}
 }
 
-func (c *call) submit(k *chunk, ownIOUntil time.Time) {
-	route, now := &c.routes[k.route], time.Now()
+// submit sends the next chunk of route r.
+func (c *call) submit(r int, ownIOUntil time.Time) {
+	k := acquireChunk(c.client)
+	k.encode(&c.ledger, c.planner.cut(r, k), c.client.readOnlyConns, c.client.opts.Hooks.Exchange != nil)
+	route, now := &c.planner.routes[r], time.Now()
 	oneOfSeveral := route.backlog.len > 0 || route.underWay > 1
-	k.Context, k.Deadline, k.Wakeup, k.Timed = c.ctx, c.deadline, c.wakeup, c.client.opts.Hooks.Exchange != nil
+	k.Context, k.Deadline, k.Wakeup, k.Timed = c.ledger.ctx, c.deadline, c.wakeup, c.client.opts.Hooks.Exchange != nil
 	k.MaxSilence = c.settings.MaxSilence
-	k.Urgent = oneOfSeveral || c.successors != nil || c.replicaReads || c.client.opts.MaxParallelism != math.MaxInt
+	k.Urgent = oneOfSeveral || c.ledger.successors != nil || c.planner.replicaReads || c.client.opts.MaxParallelism != math.MaxInt
 	if k.role != asPrimary {
 		wait := maxStandInWait
 		if !c.deadline.IsZero() { // leave the stand-in most of the time that remains
@@ -215,7 +233,7 @@ func (c *call) wait() {
 		return
 	default:
 	}
-	at := c.pauses.nextEnd()
+	at := c.retrier.pauses.nextEnd()
 	for _, k := range c.underWay {
 		at = earlier(at, k.standInAt)
 	}
@@ -224,11 +242,11 @@ func (c *call) wait() {
 		alarm = time.After(time.Until(at))
 	}
 	var tableChanged <-chan struct{}
-	if c.hasBacklog() {
+	if c.planner.hasBacklog() {
 		tableChanged = c.tableChanged
 	}
 	var closed <-chan struct{}
-	if len(c.pauses.all) > 0 {
+	if len(c.retrier.pauses.all) > 0 {
 		closed = c.client.table.Closed()
 	}
 	select {
@@ -236,17 +254,9 @@ func (c *call) wait() {
 	case <-alarm:
 	case <-tableChanged:
 	case <-closed:
-		c.pauses.cutShort()
-	case <-c.ctx.Done():
+		c.retrier.pauses.cutShort()
+	case <-c.ledger.ctx.Done():
 	}
-}
-
-// earlier returns the earlier of two times, where zero is never.
-func earlier(a, b time.Time) time.Time {
-	if a.IsZero() || !b.IsZero() && b.Before(a) {
-		return b
-	}
-	return a
 }
 
 // collect settles the chunks that are back or overdue, and ends the pauses that are over.
@@ -264,8 +274,8 @@ func (c *call) collect() {
 	}
 	clear(c.underWay[len(remaining):])
 	c.underWay = remaining
-	if c.ctx.Err() == nil {
-		c.pauses.end(&c.batch)
+	if c.ledger.ctx.Err() == nil {
+		c.retrier.pauses.end(&c.ledger)
 	}
 }
 
@@ -275,38 +285,41 @@ func (c *call) abandon() {
 		k.node.Withdraw(&k.Chunk)
 	}
 	c.collect()
-	cause := contextError(c.ctx)
-	for r := range c.routes {
-		route := &c.routes[r]
-		c.failAll(&route.backlog, &NodeError{route.node.Addr, cause})
+	cause := contextError(c.ledger.ctx)
+	for r := range c.planner.routes {
+		route := &c.planner.routes[r]
+		c.ledger.failAll(&route.backlog, &NodeError{route.node.Addr, cause})
 	}
-	c.pauses.fail(&c.batch)
-	c.failRemaining(cause)
+	c.retrier.pauses.fail(&c.ledger)
+	c.ledger.failRemaining(cause)
 }
 
 // settle gives each item of k, which is back, its result or its next step.
 func (c *call) settle(k *chunk) {
-	s := settlement{call: c, node: k.node, chunk: k}
-	s.run()
-	c.returned(k, s.answered)
+	m := matcher{ledger: &c.ledger, chunk: k, report: report{setbacks: c.setbacks}}
+	m.run()
+	c.planner.returned(k, m.report.answered)
+	c.retrier.settle(&m.report)
 	if hook := c.client.opts.Hooks.Exchange; hook != nil {
-		hook(c.ctx, c.exchangeInfo(k, &s))
+		hook(c.ledger.ctx, c.exchangeInfo(k, &m.report))
 	}
-	s.settleBacklog()
+	c.retrier.settleBacklog(&m.report, k)
+	clear(m.report.setbacks)
+	c.setbacks = m.report.setbacks[:0]
 	releaseChunk(c.client, k)
 }
 
-func (c *call) exchangeInfo(k *chunk, s *settlement) ExchangeInfo {
+func (c *call) exchangeInfo(k *chunk, rep *report) ExchangeInfo {
 	var tally statusTally
 	for _, i := range k.items {
-		if c.items[i].finished {
-			tally[c.results[i].Status]++
+		if c.ledger.items[i].finished {
+			tally[c.ledger.results[i].Status]++
 		}
 	}
 	info := ExchangeInfo{
 		Addr: k.node.Addr, Replica: k.role == asReplica, Attempt: k.attempt, Items: len(k.items), Commands: k.Commands,
-		Redirects: s.redirects, Retries: s.retries, Statuses: tally.counts(),
-		Start: k.QueuedAt, QueueWait: k.BackAt.Sub(k.QueuedAt), Duration: k.BackAt.Sub(k.QueuedAt), Err: s.err,
+		Redirects: rep.redirects, Retries: rep.retries, Statuses: tally.counts(),
+		Start: k.QueuedAt, QueueWait: k.BackAt.Sub(k.QueuedAt), Duration: k.BackAt.Sub(k.QueuedAt), Err: rep.err,
 		Command: strings.ToUpper(string(k.name)), Peer: k.Peer, DB: c.client.db,
 	}
 	if !k.TakenAt.IsZero() {
@@ -320,11 +333,11 @@ func (c *call) exchangeInfo(k *chunk, s *settlement) ExchangeInfo {
 
 func (c *call) endInfo(method string, start time.Time, err error) CallEndInfo {
 	info := CallEndInfo{
-		Method: method, Items: len(c.results), Statuses: c.tally.counts(),
+		Method: method, Items: len(c.ledger.results), Statuses: c.ledger.tally.counts(),
 		BytesSent: c.bytesSent, Duration: time.Since(start), Err: err,
 	}
-	for i := range c.results {
-		info.BytesReceived += len(c.results[i].Value)
+	for i := range c.ledger.results {
+		info.BytesReceived += len(c.ledger.results[i].Value)
 	}
 	return info
 }

@@ -71,15 +71,16 @@ type slotSet [NumSlots / 64]uint64
 func (s *slotSet) add(slot uint16)      { s[slot/64] |= 1 << (slot % 64) }
 func (s *slotSet) has(slot uint16) bool { return s[slot/64]&(1<<(slot%64)) != 0 }
 
-// A batch is the items of one call, their order, and their results.
-type batch struct {
+// A ledger holds the items of one call and their results.
+type ledger struct {
 	ctx     context.Context
 	in      input
 	items   []item
 	results []Result
 
 	unfinished int
-	unplanned  queue
+	hashed     bool
+	unplanned  queue // items that may be sent, and have no route yet
 	successors []int // by item: the next op on its key, or 0; nil if no op waits behind another
 	latest     []int // chainByKey's hash table of written keys: an item on the key, plus 1
 
@@ -87,34 +88,34 @@ type batch struct {
 	causes causeSet
 }
 
-func (b *batch) push(q *queue, i int) {
+func (l *ledger) push(q *queue, i int) {
 	if q.len == 0 {
 		q.head = i
 	} else {
-		b.items[q.tail].next = i
+		l.items[q.tail].next = i
 	}
 	q.tail = i
 	q.len++
 }
 
-func (b *batch) pop(q *queue) int {
+func (l *ledger) pop(q *queue) int {
 	i := q.head
-	q.head = b.items[i].next
+	q.head = l.items[i].next
 	q.len--
 	return i
 }
 
 // interrupted looks at the context now and then in a loop over a whole batch.
-func (b *batch) interrupted(i int) bool { return i%4096 == 0 && b.ctx.Err() != nil }
+func (l *ledger) interrupted(i int) bool { return i%4096 == 0 && l.ctx.Err() != nil }
 
 // check fails the invalid ops, notes what planning needs of the others, and returns
 // how many write. It stops early if the context ends, as do hash and chainByKey.
-func (b *batch) check() (writes int) {
-	for i := 0; i < len(b.items) && !b.interrupted(i); i++ {
-		op, item := b.in.at(i), &b.items[i]
+func (l *ledger) check() (writes int) {
+	for i := 0; i < len(l.items) && !l.interrupted(i); i++ {
+		op, item := l.in.at(i), &l.items[i]
 		size, err := op.check()
 		if err != nil {
-			b.fail(i, Failed, err)
+			l.fail(i, Failed, err)
 			continue
 		}
 		row := &kinds[op.kind]
@@ -127,20 +128,25 @@ func (b *batch) check() (writes int) {
 	return writes
 }
 
-func (b *batch) hash() {
-	for i := 0; i < len(b.items) && !b.interrupted(i); i++ {
-		b.items[i].slot = uint16(Slot(b.in.key(i)))
+// hash gives each item its slot, unless that has been done.
+func (l *ledger) hash() {
+	if l.hashed {
+		return
+	}
+	l.hashed = true
+	for i := 0; i < len(l.items) && !l.interrupted(i); i++ {
+		l.items[i].slot = uint16(Slot(l.in.key(i)))
 	}
 }
 
 // chainByKey puts each op on a written key behind the one before it. Their
 // order in a pipeline would not do: a redirected op is overtaken by the next.
-func (b *batch) chainByKey() {
+func (l *ledger) chainByKey() {
 	// Ops on one key share a slot, and in most batches few ops do. Leaving the
 	// others out of the table takes a twentieth off a put of 1,000 keys.
 	var used, shared, written slotSet
-	for i := range b.items {
-		item := &b.items[i]
+	for i := range l.items {
+		item := &l.items[i]
 		if used.has(item.slot) {
 			shared.add(item.slot)
 		}
@@ -152,13 +158,13 @@ func (b *batch) chainByKey() {
 	candidate := func(item *item) bool { return shared.has(item.slot) && written.has(item.slot) && !item.finished }
 
 	// A read may come before the write that makes its key count, so writes go first.
-	b.latest = zeroed(b.latest, 1<<bits.Len(uint(len(b.items)*3/2)))
+	l.latest = zeroed(l.latest, 1<<bits.Len(uint(len(l.items)*3/2)))
 	distinctWrites := true
-	for i := 0; i < len(b.items) && !b.interrupted(i); i++ {
-		switch item := &b.items[i]; {
+	for i := 0; i < len(l.items) && !l.interrupted(i); i++ {
+		switch item := &l.items[i]; {
 		case !candidate(item):
 		case kinds[item.kind].writes:
-			latest := b.latestOnKey(i)
+			latest := l.latestOnKey(i)
 			distinctWrites = distinctWrites && *latest == 0
 			*latest = i + 1
 		default:
@@ -168,19 +174,19 @@ func (b *batch) chainByKey() {
 	if distinctWrites {
 		return
 	}
-	for i := 0; i < len(b.items) && !b.interrupted(i); i++ {
-		if !candidate(&b.items[i]) {
+	for i := 0; i < len(l.items) && !l.interrupted(i); i++ {
+		if !candidate(&l.items[i]) {
 			continue
 		}
-		latest := b.latestOnKey(i)
+		latest := l.latestOnKey(i)
 		if *latest == 0 {
 			continue
 		}
 		if before := *latest - 1; before < i {
-			if b.successors == nil {
-				b.successors = make([]int, len(b.items))
+			if l.successors == nil {
+				l.successors = make([]int, len(l.items))
 			}
-			b.successors[before], b.items[i].blocked = i, true
+			l.successors[before], l.items[i].blocked = i, true
 		}
 		*latest = i + 1
 	}
@@ -188,55 +194,55 @@ func (b *batch) chainByKey() {
 
 var keySeed = maphash.MakeSeed()
 
-// latestOnKey returns the entry of b.latest for the key of item i. With a map in its
+// latestOnKey returns the entry of l.latest for the key of item i. With a map in its
 // place, a put of a million keys takes a quarter more CPU and three times the memory.
-func (b *batch) latestOnKey(i int) *int {
-	key := b.in.key(i)
+func (l *ledger) latestOnKey(i int) *int {
+	key := l.in.key(i)
 	for h := maphash.String(keySeed, key); ; h++ {
-		entry := &b.latest[h&uint64(len(b.latest)-1)]
-		if *entry == 0 || b.in.key(*entry-1) == key {
+		entry := &l.latest[h&uint64(len(l.latest)-1)]
+		if *entry == 0 || l.in.key(*entry-1) == key {
 			return entry
 		}
 	}
 }
 
 // takeSuccessor unchains the next op on the key of item i. It returns 0 for none.
-func (b *batch) takeSuccessor(i int) (next int) {
-	if b.successors != nil {
-		next, b.successors[i] = b.successors[i], 0
+func (l *ledger) takeSuccessor(i int) (next int) {
+	if l.successors != nil {
+		next, l.successors[i] = l.successors[i], 0
 	}
 	return next
 }
 
 // needResults allocates the results. That is put off until the first chunks are
 // under way, when it delays nobody.
-func (b *batch) needResults() {
-	if b.results == nil {
-		b.results = make([]Result, len(b.items))
+func (l *ledger) needResults() {
+	if l.results == nil {
+		l.results = make([]Result, len(l.items))
 	}
 }
 
 // finish records that item i has its result, and lets the next op on its key go.
-func (b *batch) finish(i int) {
-	b.items[i].finished = true
-	b.tally[b.results[i].Status]++
-	b.unfinished--
-	if next := b.takeSuccessor(i); next != 0 {
-		b.push(&b.unplanned, next)
+func (l *ledger) finish(i int) {
+	l.items[i].finished = true
+	l.tally[l.results[i].Status]++
+	l.unfinished--
+	if next := l.takeSuccessor(i); next != 0 {
+		l.push(&l.unplanned, next)
 	}
 }
 
 // fail finishes item i as Failed or Unknown. An Unknown write may yet land, on
 // top of whatever followed it, so the later ops on its key fail unsent.
-func (b *batch) fail(i int, status Status, err error) {
-	b.needResults()
-	b.causes.add(err)
+func (l *ledger) fail(i int, status Status, err error) {
+	l.needResults()
+	l.causes.add(err)
 	later := 0
 	if status == Unknown {
-		later = b.takeSuccessor(i)
+		later = l.takeSuccessor(i)
 	}
-	b.results[i] = Result{Status: status, Err: err}
-	b.finish(i)
+	l.results[i] = Result{Status: status, Err: err}
+	l.finish(i)
 	if later == 0 {
 		return
 	}
@@ -244,30 +250,30 @@ func (b *batch) fail(i int, status Status, err error) {
 		err = &NodeError{nodeErr.Addr, fmt.Errorf("%w: %w", errAfterUnknown, nodeErr.Err)}
 	}
 	for later != 0 {
-		i, later = later, b.takeSuccessor(later)
-		b.results[i] = Result{Status: Failed, Err: err}
-		b.finish(i)
+		i, later = later, l.takeSuccessor(later)
+		l.results[i] = Result{Status: Failed, Err: err}
+		l.finish(i)
 	}
 }
 
-func (b *batch) failAll(q *queue, err error) {
+func (l *ledger) failAll(q *queue, err error) {
 	for q.len > 0 {
-		b.fail(b.pop(q), Failed, err)
+		l.fail(l.pop(q), Failed, err)
 	}
 }
 
 // failRemaining fails every unfinished item, none of which may be under way.
-func (b *batch) failRemaining(err error) {
-	for i := 0; b.unfinished > 0; i++ {
-		if !b.items[i].finished {
-			b.fail(i, Failed, err)
+func (l *ledger) failRemaining(err error) {
+	for i := 0; l.unfinished > 0; i++ {
+		if !l.items[i].finished {
+			l.fail(i, Failed, err)
 		}
 	}
 }
 
-func (b *batch) batchError() error {
-	if b.tally[Failed]+b.tally[Unknown] == 0 {
+func (l *ledger) batchError() error {
+	if l.tally[Failed]+l.tally[Unknown] == 0 {
 		return nil
 	}
-	return &BatchError{Total: len(b.results), Failed: b.tally[Failed], Unknown: b.tally[Unknown], causes: b.causes.causes}
+	return &BatchError{Total: len(l.results), Failed: l.tally[Failed], Unknown: l.tally[Unknown], causes: l.causes.causes}
 }

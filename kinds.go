@@ -42,7 +42,7 @@ type kindRow struct {
 	group       string // the command that carries several on one slot, if they have no TTL
 	primaryOnly bool   // a read that no replica may take
 	stringsOnly bool   // a key of another type is NotFound, as it is to MGET
-	prebuilt    bool   // Op.value is its request
+	prebuilt    bool   // its constructor has built Op.request
 	atomic      bool   // it is a MULTI, its parts and an EXEC, and has no decode of its own
 
 	// encode appends the op's command.
@@ -182,11 +182,11 @@ func encodeIncrement(request []byte, op Op) []byte {
 	return appendTTL(resp.AppendInt(beginScript(request, scriptIncrement, op.key, 2), op.by), op.ttl)
 }
 
-func encodeAtomic(request []byte, op Op) []byte { return append(request, op.value...) }
+func encodeAtomic(request []byte, op Op) []byte { return append(request, op.request...) }
 
 func encodeCommand(request []byte, op Op) []byte {
-	request = resp.AppendArg(append(request, op.value[:op.keyAt]...), op.key)
-	return append(request, op.value[op.keyAt:]...)
+	request = resp.AppendArg(append(request, op.request[:op.keyAt]...), op.key)
+	return append(request, op.request[op.keyAt:]...)
 }
 
 func decodeValue(reply []resp.Value, to *Result, _ *replyArena) bool {

@@ -23,14 +23,23 @@ type Item struct {
 // value. A negative ttl, a key or value above 512 MiB and the zero Op fail with
 // [ErrInvalid].
 type Op struct {
-	key        string
-	value, old []byte // of a prebuilt op: its request, and the kinds of its parts
-	ttl        time.Duration
-	by         int64
-	name       string // of a Command
-	err        error  // what its constructor found wrong
-	keyAt      int32  // where the key goes in the request of a Command or Script
-	kind       opKind
+	key     string
+	value   []byte // to store
+	old     []byte // to compare with
+	ttl     time.Duration
+	by      int64
+	request []byte   // of a prebuilt op
+	extra   *opExtra // nil for most ops
+	keyAt   int32    // where the key goes in the request of a Command or Script
+	kind    opKind
+}
+
+// opExtra holds what few ops have. Callers build ops by the thousand, so each
+// field of Op itself shows in the time of a batch.
+type opExtra struct {
+	err   error    // what the op's constructor found wrong
+	name  string   // of a refused Command, which has no request to read it from
+	parts []opKind // of an Atomic
 }
 
 // Key returns the key that op is about.
@@ -39,10 +48,19 @@ func (op Op) Key() string { return op.key }
 // Name returns the name of the function that made op, such as "PutIfAbsent". For
 // a [Command] it returns the command's name in upper case, and for the zero Op "".
 func (op Op) Name() string {
-	if op.name != "" {
-		return strings.ToUpper(strings.Join(strings.Fields(op.name), " "))
+	name := kinds[op.kind].name
+	switch {
+	case op.extra != nil && op.extra.name != "":
+		return strings.ToUpper(strings.Join(strings.Fields(op.extra.name), " "))
+	case name == "Command" && op.request != nil:
+		_, words := resp.CutArray(string(op.request[:op.keyAt]))
+		if name, words = resp.CutArg(words); words != "" {
+			subcommand, _ := resp.CutArg(words)
+			name += " " + subcommand
+		}
+		return strings.ToUpper(name)
 	}
-	return kinds[op.kind].name
+	return name
 }
 
 // Get reads key: OK with its Value, or NotFound when the key is missing or does
@@ -138,32 +156,39 @@ func Atomic(ops ...Op) Op {
 		size += partSize + commandOverhead
 	}
 
-	buffer := make([]byte, len(ops), len(ops)+size)
-	op.old, op.value = buffer, append(buffer[len(ops):], multiCommand...)
+	op.extra = &opExtra{parts: make([]opKind, len(ops))}
+	op.request = append(make([]byte, 0, size), multiCommand...)
 	afterScript := false
 	for i := range ops {
-		start, row := len(op.value), &kinds[ops[i].kind]
-		op.old[i], op.value = byte(ops[i].kind), row.encode(op.value, ops[i])
+		start, row := len(op.request), &kinds[ops[i].kind]
+		op.extra.parts[i], op.request = ops[i].kind, row.encode(op.request, ops[i])
 		switch {
-		case string(resp.CommandName(op.value[start:])) == "eval":
+		case string(resp.CommandName(op.request[start:])) == "eval":
 			afterScript = true
 		case afterScript && row.writes:
-			args, rest := resp.CutArray(string(op.value[start:]))
+			args, rest := resp.CutArray(string(op.request[start:]))
 			if args > maxScriptArgs {
 				return refuse(op, errAfterScript)
 			}
-			op.value = append(beginScript(op.value[:start], scriptForward, op.key, args), rest...)
+			op.request = append(beginScript(op.request[:start], scriptForward, op.key, args), rest...)
 		}
 	}
-	op.value = append(op.value, execCommand...)
+	op.request = append(op.request, execCommand...)
 	return op
 }
 
 // commandOverhead is about what a command takes beyond its key and values.
 const commandOverhead = 32
 
+// refuse returns an op that fails with err, and is never sent.
 func refuse(op Op, err error) Op {
-	op.err = err
+	op.request, op.extra = nil, &opExtra{err: err}
+	return op
+}
+
+// refuseCommand is refuse for a Command, which keeps its name.
+func refuseCommand(op Op, name string, err error) Op {
+	op.extra = &opExtra{err: err, name: name}
 	return op
 }
 
@@ -195,8 +220,8 @@ var (
 // check returns the bytes of keys and values that op sends, or why it must not be sent.
 func (op *Op) check() (size int, err error) {
 	switch {
-	case op.err != nil:
-		return 0, op.err
+	case op.extra != nil && op.extra.err != nil:
+		return 0, op.extra.err
 	case op.kind == opNone:
 		return 0, errZeroOp
 	case op.ttl < 0:
@@ -204,7 +229,7 @@ func (op *Op) check() (size int, err error) {
 	case op.ttl == 0 && kinds[op.kind].needsTTL:
 		return 0, errZeroTTL
 	case kinds[op.kind].prebuilt:
-		return len(op.key) + len(op.value), nil
+		return len(op.key) + len(op.request), nil
 	case max(len(op.key), len(op.value), len(op.old)) > maxArgument:
 		return 0, errTooLarge
 	}

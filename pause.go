@@ -16,20 +16,17 @@ type pause struct {
 }
 
 // pauses are those of one call.
-type pauses struct {
-	all     []pause
-	backoff time.Duration // drawn once, so that the call's items wait and leave together
-}
+type pauses struct{ all []pause }
 
-func (ps *pauses) add(b *batch, i int, length time.Duration, n *topology.Node, cause error) {
+func (ps *pauses) add(l *ledger, i int, length time.Duration, n *topology.Node, cause error) {
 	for p := len(ps.all) - 1; p >= 0 && ps.all[p].until.IsZero(); p-- {
 		if open := &ps.all[p]; open.node == n && open.length == length {
-			b.push(&open.items, i)
+			l.push(&open.items, i)
 			return
 		}
 	}
 	ps.all = append(ps.all, pause{length: length, node: n, cause: cause})
-	b.push(&ps.all[len(ps.all)-1].items, i)
+	l.push(&ps.all[len(ps.all)-1].items, i)
 }
 
 // nextEnd starts the new pauses, and returns when the first ends, or zero for never.
@@ -53,7 +50,7 @@ func (ps *pauses) cutShort() {
 }
 
 // end has the items of the pauses that are over planned again.
-func (ps *pauses) end(b *batch) {
+func (ps *pauses) end(l *ledger) {
 	remaining := ps.all[:0]
 	for _, p := range ps.all {
 		if p.until.IsZero() || time.Now().Before(p.until) {
@@ -61,16 +58,32 @@ func (ps *pauses) end(b *batch) {
 			continue
 		}
 		for p.items.len > 0 {
-			b.push(&b.unplanned, b.pop(&p.items))
+			l.push(&l.unplanned, l.pop(&p.items))
 		}
 	}
 	ps.all = remaining
 }
 
 // fail fails every paused item, once the context has ended.
-func (ps *pauses) fail(b *batch) {
+func (ps *pauses) fail(l *ledger) {
 	for _, p := range ps.all {
-		b.failAll(&p.items, blame(p.node, interruptedPause(b.ctx, p.cause)))
+		l.failAll(&p.items, blame(p.node, interruptedPause(l.ctx, p.cause)))
 	}
 	ps.all = nil
+}
+
+// earlier returns the earlier of two times, where zero is never.
+func earlier(a, b time.Time) time.Time {
+	if a.IsZero() || !b.IsZero() && b.Before(a) {
+		return b
+	}
+	return a
+}
+
+// blame returns cause as the fault of n, which may be nil.
+func blame(n *topology.Node, cause error) error {
+	if n == nil {
+		return cause
+	}
+	return &NodeError{n.Addr, cause}
 }

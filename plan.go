@@ -14,6 +14,10 @@ const (
 	streamWindow = 2
 )
 
+// maxResends is how often an item may leave a dead or blocked connection without
+// using up an attempt.
+const maxResends = 3
+
 // A role is the part that a node plays for some items.
 type role uint8
 
@@ -36,37 +40,39 @@ type route struct {
 
 // A planner puts the items of a batch on routes, and cuts chunks from those.
 type planner struct {
-	batch
-	client *Client
+	ledger *ledger
+	table  *topology.Table
+	opts   *Options
 
-	replicaReads bool
-	replicaPick  int
+	replicaReads bool // the call only reads, and may do so from replicas
+	replicaPick  int  // spreads calls over the replicas of a shard
 
 	routes     []route
 	routeIndex []int // by node and role: the index in routes, plus 1
 	busyRoutes int
 
-	groups []group // scratch space of cut
-	table  []int32
+	// These are scratch space for cut.
+	groups     []group
+	groupIndex []int32 // a hash table: the index in groups, plus 1
 }
 
 // plan queues item i for the node that serves its slot by what is known now, and
 // reports whether there is one.
 func (p *planner) plan(i int) bool {
-	item := &p.items[i]
+	item := &p.ledger.items[i]
 	item.asking = false
-	node, as := p.client.table.Owner(item.slot), asPrimary
+	node, as := p.table.Owner(item.slot), asPrimary
 	if node == nil {
 		return false
 	}
 	if p.replicaReads && !item.primaryOnly {
 		if reader := node.Reader(p.replicaPick); reader != node {
 			node, as = reader, asReplica
-		} else if p.client.opts.Zone != "" && item.standIns == 0 && len(node.Replicas()) > 0 {
+		} else if p.opts.Zone != "" && item.standIns == 0 && len(node.Replicas()) > 0 {
 			as = asNearest
 		}
 	}
-	p.push(p.backlog(node, as), i)
+	p.ledger.push(p.backlog(node, as), i)
 	return true
 }
 
@@ -87,7 +93,7 @@ func (p *planner) backlog(n *topology.Node, as role) *queue {
 func (p *planner) unplan() {
 	for r := range p.routes {
 		for backlog := &p.routes[r].backlog; backlog.len > 0; {
-			p.push(&p.unplanned, p.pop(backlog))
+			p.ledger.push(&p.ledger.unplanned, p.ledger.pop(backlog))
 		}
 	}
 }
@@ -99,7 +105,7 @@ func (p *planner) hasWork() bool {
 			return true
 		}
 	}
-	return p.unplanned.len > 0
+	return p.ledger.unplanned.len > 0
 }
 
 func (p *planner) hasBacklog() bool {
@@ -113,7 +119,7 @@ func (p *planner) hasBacklog() bool {
 
 // maySend reports whether route has a backlog, and room for another chunk.
 func (p *planner) maySend(route *route) bool {
-	opts := &p.client.opts
+	opts := p.opts
 	if route.backlog.len == 0 {
 		return false
 	}
@@ -133,11 +139,11 @@ type group struct {
 	key   int // what its members have in common: slot and kind
 }
 
-// cut takes one pipeline's worth from the backlog of route r, and counts it as
-// under way. Items of one kind and slot become one command if their kind has one.
-func (p *planner) cut(r int) *chunk {
-	route, opts := &p.routes[r], &p.client.opts
-	k := acquireChunk(p.client)
+// cut takes one pipeline's worth from the backlog of route r for k, and counts k as
+// under way. It returns the commands to encode, which are good until the next cut.
+// Items of one kind and slot become one command if their kind has one.
+func (p *planner) cut(r int, k *chunk) []group {
+	route, opts := &p.routes[r], p.opts
 	k.node, k.route, k.role = route.node, r, route.role
 	if route.underWay++; route.underWay == 1 {
 		p.busyRoutes++
@@ -147,21 +153,21 @@ func (p *planner) cut(r int) *chunk {
 	if k.Streamed = route.streaming; k.Streamed {
 		most = min(most, route.node.StreamShare())
 	}
-	p.table = zeroed(p.table, 1<<bits.Len(uint(most+most/2)))
-	table, groups := p.table, p.groups[:0]
+	p.groupIndex = zeroed(p.groupIndex, 1<<bits.Len(uint(most+most/2)))
+	table, groups := p.groupIndex, p.groups[:0]
 	var attempts, resends uint8
 	for taken := range most {
-		item := &p.items[route.backlog.head]
-		if taken > 0 && k.bytes+int(item.size)+(taken+1)*route.replySize > opts.MaxBytesPerPipeline {
+		item := &p.ledger.items[route.backlog.head]
+		if taken > 0 && k.bytes+int(item.size)+k.ReplyBytes+route.replySize > opts.MaxBytesPerPipeline {
 			break
 		}
-		k.bytes += int(item.size)
-		i := p.pop(&route.backlog)
+		k.bytes, k.ReplyBytes = k.bytes+int(item.size), k.ReplyBytes+route.replySize
+		i := p.ledger.pop(&route.backlog)
 		attempts, resends = max(attempts, item.attempts), max(resends, item.resends)
 
 		g, key := len(groups), int(item.slot)+int(item.kind)*NumSlots
 		if !item.alone && !item.asking {
-			for h := int(item.slot); ; h++ { // an entry is the index of a group, plus 1
+			for h := int(item.slot); ; h++ {
 				entry := &table[h&(len(table)-1)]
 				if *entry == 0 {
 					*entry = int32(g + 1)
@@ -176,17 +182,16 @@ func (p *planner) cut(r int) *chunk {
 		if g == len(groups) {
 			groups = append(groups, group{key: key})
 		}
-		p.push(&groups[g].items, i)
+		p.ledger.push(&groups[g].items, i)
 	}
 	p.groups = groups
 
-	k.encode(&p.batch, groups, p.client)
 	k.attempt, k.Alone, k.Pinned = int(attempts)+1, resends > 0, resends >= maxResends
-	k.ReplyBytes = len(k.items) * route.replySize
-	return k
+	return groups
 }
 
-// largeReply is the size of one item's reply from which a call goes by it.
+// largeReply is the size of one item's reply from which replies count towards the
+// bytes of a pipeline.
 const largeReply = 8 << 10
 
 // returned counts k, which is back, as no longer under way. answered is how many

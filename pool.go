@@ -19,24 +19,25 @@ func acquireCall(ctx context.Context, client *Client, in input) *call {
 	if !ok {
 		c = &call{wakeup: lane.NewWakeup()}
 	}
-	c.client, c.ctx, c.in, c.unfinished = client, ctx, in, in.len
-	c.items = zeroed(c.items, in.len)
+	c.client = client
+	l, p := &c.ledger, &c.planner
+	l.ctx, l.in, l.unfinished, l.items = ctx, in, in.len, zeroed(l.items, in.len)
+	p.ledger, p.table, p.opts = l, client.table, &client.opts
+	c.retrier = retrier{ledger: l, planner: p, table: client.table, opts: &client.opts}
 	return c
 }
 
 func releaseCall(c *call) {
-	if len(c.items) > maxPooledItems {
+	client, l, p := c.client, &c.ledger, &c.planner
+	if len(l.items) > maxPooledItems {
 		return
 	}
-	client := c.client
-	clear(c.routes)
-	clear(c.routeIndex)
+	clear(p.routes)
+	clear(p.routeIndex)
 	*c = call{
-		wakeup: c.wakeup, underWay: c.underWay,
-		planner: planner{
-			batch:  batch{items: c.items, latest: c.latest},
-			routes: c.routes[:0], routeIndex: c.routeIndex, groups: c.groups, table: c.table,
-		},
+		wakeup: c.wakeup, underWay: c.underWay, setbacks: c.setbacks,
+		ledger:  ledger{items: l.items, latest: l.latest},
+		planner: planner{routes: p.routes[:0], routeIndex: p.routeIndex, groups: p.groups, groupIndex: p.groupIndex},
 	}
 	client.calls.Put(c)
 }
