@@ -23,6 +23,9 @@ func Client(t testing.TB, addrs []string, tweak ...func(*redis.ClusterOptions)) 
 
 func clusterOptions(addrs []string, tweak []func(*redis.ClusterOptions)) *redis.ClusterOptions {
 	options := &redis.ClusterOptions{Addrs: slices.Clone(addrs), Protocol: Protocol()}
+	if network := memory.Load(); network != nil {
+		options.Dialer = network.Dial
+	}
 	for _, f := range tweak {
 		f(options)
 	}

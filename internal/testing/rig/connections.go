@@ -26,7 +26,7 @@ func WatchConnections(o *redis.ClusterOptions) *Connections {
 		if o.TLSConfig != nil {
 			return c
 		}
-		dial = new(net.Dialer).DialContext
+		dial = Dial
 	}
 	o.Dialer = func(ctx context.Context, network, addr string) (net.Conn, error) {
 		conn, err := dial(ctx, network, addr)

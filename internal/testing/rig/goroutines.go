@@ -56,13 +56,17 @@ func countGoroutines(label string) (total int) {
 	return total
 }
 
-// eventually allows for go-redis's goroutines that sleep between dial attempts
-// or reloads, and so outlive a closed client by a second or two.
-func eventually(condition func() bool) bool {
-	for deadline := time.Now().Add(10 * time.Second); !condition(); time.Sleep(2 * time.Millisecond) {
+// Eventually reports whether condition comes to hold within half a minute. That
+// allows for a slow machine, and for go-redis's goroutines that sleep between dial
+// attempts and so outlive a closed client. It asks less and less often, because
+// in virtual time the asking is all that a wait costs.
+func Eventually(condition func() bool) bool {
+	deadline := time.Now().Add(30 * time.Second)
+	for pause := 250 * time.Microsecond; !condition(); pause = min(2*pause, 100*time.Millisecond) {
 		if time.Now().After(deadline) {
 			return false
 		}
+		time.Sleep(pause)
 	}
 	return true
 }

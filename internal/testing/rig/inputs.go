@@ -2,10 +2,10 @@ package rig
 
 import (
 	"fmt"
+	"math/rand/v2"
 	"os"
 	"strconv"
 	"testing"
-	"time"
 
 	"github.com/redisbatch/redisbatch/internal/testing/keyslot"
 )
@@ -29,7 +29,7 @@ func KeysOn(c Cluster, node, n int, prefix string) []string {
 // Seed returns the seed for a randomised test, and logs how to use it again.
 func Seed(t testing.TB) uint64 {
 	t.Helper()
-	seed := uint64(time.Now().UnixNano())
+	seed := rand.Uint64() // the clock of a bubble always starts at the same time
 	if value := os.Getenv("REDISBATCH_SEED"); value != "" {
 		var err error
 		if seed, err = strconv.ParseUint(value, 10, 64); err != nil {

@@ -5,7 +5,7 @@
 //	REDISBATCH_SERVER    the server binary; default redis-server on PATH
 //	REDISBATCH_PROTOCOL  2 or 3; default go-redis's
 //	REDISBATCH_WAY       the one constructor to test; default all
-//	REDISBATCH_SEED      the seed of randomised tests; default the clock
+//	REDISBATCH_SEED      the seed of randomised tests; default random
 //	CI                   if "true", a missing server fails tests instead of skipping them
 //
 // A package that uses real servers must call [Main] from its TestMain.
@@ -95,7 +95,7 @@ func Main(m *testing.M) {
 	logging.Disable()
 	code := m.Run()
 	shared.close()
-	if code == 0 && !eventually(func() bool { return goleak.Find() == nil }) {
+	if code == 0 && !Eventually(func() bool { return goleak.Find() == nil }) {
 		fmt.Fprintln(os.Stderr, goleak.Find())
 		code = 1
 	}

@@ -1,8 +1,11 @@
 package rig
 
 import (
+	"context"
+	"net"
 	"runtime"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -16,7 +19,7 @@ import (
 func Virtual(t *testing.T, f func(t *testing.T, way Way, c *clustertest.Cluster)) {
 	t.Helper()
 	EachWay(t, func(t *testing.T, way Way) {
-		Bubble(t, func(t *testing.T) { f(t, way, new(clustertest.Network).Run(t, primaries)) })
+		Bubble(t, func(t *testing.T) { f(t, way, Fake(t, primaries)) })
 	})
 }
 
@@ -24,12 +27,17 @@ func Virtual(t *testing.T, f func(t *testing.T, way Way, c *clustertest.Cluster)
 // except that it outwaits the goroutines that sleep on after a go-redis client is
 // closed, and that a leak or a deadlock fails only t.
 //
+// The bubble has an in-memory network, which [Fake], [Listen], [Dial] and the clients
+// of this package use while it lasts.
+//
 // Neither t nor its parents may be parallel, because of [goRedisTimers].
 func Bubble(t *testing.T, f func(t *testing.T)) {
 	t.Helper()
 	t.Setenv("REDISBATCH_BUBBLE", t.Name()) // panics in a parallel test
 	forgetGoRedisTimers()
 	defer forgetGoRedisTimers()
+	memory.Store(new(clustertest.Network))
+	defer memory.Store(nil)
 	defer func() {
 		if problem := recover(); problem != nil {
 			stacks := make([]byte, 64<<10)
@@ -40,6 +48,34 @@ func Bubble(t *testing.T, f func(t *testing.T)) {
 		t.Cleanup(func() { time.Sleep(time.Minute) })
 		f(t)
 	})
+}
+
+// memory is the network of the Bubble that is running, or nil.
+var memory atomic.Pointer[clustertest.Network]
+
+// Fake starts an in-process cluster: in memory inside a [Bubble], else on loopback.
+func Fake(t testing.TB, primaries int) *clustertest.Cluster {
+	t.Helper()
+	if network := memory.Load(); network != nil {
+		return network.Run(t, primaries)
+	}
+	return clustertest.Run(t, primaries)
+}
+
+// Listen listens at a new address: in memory inside a [Bubble], else on loopback.
+func Listen() (net.Listener, error) {
+	if network := memory.Load(); network != nil {
+		return network.Listen("")
+	}
+	return net.Listen("tcp", "127.0.0.1:0")
+}
+
+// Dial reaches what [Fake] and [Listen] have started.
+func Dial(ctx context.Context, network, addr string) (net.Conn, error) {
+	if inMemory := memory.Load(); inMemory != nil {
+		return inMemory.Dial(ctx, network, addr)
+	}
+	return new(net.Dialer).DialContext(ctx, network, addr)
 }
 
 // goRedisTimers is the process-wide pool of the timers with which go-redis waits

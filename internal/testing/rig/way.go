@@ -107,7 +107,7 @@ func (w Way) connect(t testing.TB, o *redis.ClusterOptions, opts *redisbatch.Opt
 	}
 	t.Cleanup(func() {
 		_ = b.Shut() // the test may have closed it
-		if !eventually(func() bool { return conns.Open() == 0 }) {
+		if !Eventually(func() bool { return conns.Open() == 0 }) {
 			t.Errorf("%d connections are open after the client was closed", conns.Open())
 		}
 	})

@@ -43,7 +43,7 @@ func TestScatteredKeysTakeOneExchangePerNode(t *testing.T) {
 }
 
 func TestResultsKeepTheCallersOrderWhenANodeIsSlow(t *testing.T) {
-	eachCluster(t, func(t *testing.T, way rig.Way, cluster rig.Cluster) {
+	rig.Virtual(t, func(t *testing.T, way rig.Way, cluster *clustertest.Cluster) {
 		f := newFaultyFixture(t, way, cluster, nil)
 		keys := slices.Concat(keysOf("key:", 500), keysOf("{a}", 50), keysOf("{b}", 50))
 		f.store(keys...)
@@ -217,7 +217,7 @@ func TestAnItemAboveTheServersLimitFailsAlone(t *testing.T) {
 }
 
 func TestTTLsRoundUpToMilliseconds(t *testing.T) {
-	rig.EachWay(t, func(t *testing.T, way rig.Way) {
+	eachWayInBubble(t, func(t *testing.T, way rig.Way) {
 		sent := make(chan string, 1)
 		f := newSingleFixture(t, way, startScripted(t, func(args []string) string {
 			sent <- args[len(args)-1]
@@ -283,9 +283,9 @@ func TestPipelinesKeepToTheirLimits(t *testing.T) {
 }
 
 func TestMaxParallelismBoundsTheNodesInUse(t *testing.T) {
-	rig.EachWay(t, func(t *testing.T, way rig.Way) {
+	eachWayInBubble(t, func(t *testing.T, way rig.Way) {
 		for limit, want := range map[int]int{1: 1, 2: 2, 0: 3} {
-			cluster := clustertest.Run(t, 3)
+			cluster := rig.Fake(t, 3)
 			f := newFixture(t, way, cluster, &redisbatch.Options{MaxParallelism: limit})
 			keys := []string{"a", "b", "c"} // one on each node
 			f.store(keys...)

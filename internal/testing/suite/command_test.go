@@ -349,7 +349,7 @@ func TestABadNewOpFailsAloneWithAReason(t *testing.T) {
 	for _, name := range []string{"BLPOP", "blpop", " BLPOP ", "SUBSCRIBE", "SELECT", "WATCH", "CLIENT", "client reply", "MULTI", "EXEC", "MONITOR", "QUIT"} {
 		bad[name] = redisbatch.Command(name, "secret", 0)
 	}
-	each(t, func(t *testing.T, f *fixture) {
+	virtual(t, func(t *testing.T, f *fixture) {
 		for name, op := range bad {
 			results, _ := f.Do(within(t, promptly), []redisbatch.Op{redisbatch.Put("{secret}a", nil, 0), op, redisbatch.Get("{secret}a"), redisbatch.Exists("secret")})
 			require.Equal(t, []redisbatch.Status{redisbatch.OK, redisbatch.Failed, redisbatch.OK, redisbatch.NotFound}, statuses(results), name)
@@ -406,7 +406,7 @@ func TestCommandsAreClassedAsTheServerClassesThem(t *testing.T) {
 		ops[i] = redisbatch.Command(info.name, fmt.Sprint(i))
 	}
 
-	rig.EachWay(t, func(t *testing.T, way rig.Way) {
+	eachWayInBubble(t, func(t *testing.T, way rig.Way) {
 		f := newSingleFixture(t, way, startScripted(t, always("-upstream failure\r\n")).addr, &redisbatch.Options{MaxAttempts: 1})
 		results, _ := f.Do(t.Context(), ops)
 		for i, info := range infos {

@@ -12,12 +12,11 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/redisbatch/redisbatch"
-	"github.com/redisbatch/redisbatch/clustertest"
 	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
 
 func TestServerErrorsHoldNoKeyOrValue(t *testing.T) {
-	rig.EachWay(t, func(t *testing.T, way rig.Way) {
+	eachWayInBubble(t, func(t *testing.T, way rig.Way) {
 		for reply, want := range map[string]string{
 			"ERR unknown command 'unlink', with args beginning with: 'secret' ":  "ERR unknown command 'unlink' ...",
 			"ERR unknown command `unlink`, with args beginning with: `secret`, ": "ERR unknown command `unlink` ...",
@@ -39,7 +38,7 @@ func TestServerErrorsHoldNoKeyOrValue(t *testing.T) {
 }
 
 func TestABatchErrorKeepsOneCauseOfEachKind(t *testing.T) {
-	rig.EachWay(t, func(t *testing.T, way rig.Way) {
+	eachWayInBubble(t, func(t *testing.T, way rig.Way) {
 		server := startScripted(t, func(args []string) string { return "-" + args[1] + "\r\n" }) // the key is the error
 		f := newSingleFixture(t, way, server.addr, &redisbatch.Options{MaxAttempts: 1})
 		refuse := func(replies ...string) *redisbatch.BatchError {
@@ -64,8 +63,8 @@ func TestABatchErrorKeepsOneCauseOfEachKind(t *testing.T) {
 }
 
 func TestTheSameFailureOnSeveralNodesIsOneCause(t *testing.T) {
-	rig.EachWay(t, func(t *testing.T, way rig.Way) {
-		cluster := clustertest.Run(t, 3)
+	eachWayInBubble(t, func(t *testing.T, way rig.Way) {
+		cluster := rig.Fake(t, 3)
 		f := newFixture(t, way, cluster, &redisbatch.Options{RetryBackoff: time.Millisecond}, noDialRetries)
 		keys := keysOf("key:", 100)
 		f.store(keys...)

@@ -16,6 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/redisbatch/redisbatch"
+	"github.com/redisbatch/redisbatch/clustertest"
 	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
 
@@ -31,12 +32,9 @@ func requireNodeError(t *testing.T, addr string, results []redisbatch.Result) {
 }
 
 func TestASickNodeFailsOnlyItsOwnItemsAndTheContextRules(t *testing.T) {
-	t.Parallel()
-	const deadline = time.Second // the healthy nodes must meet it beside the other parallel tests
 	for name, sicken := range map[string]func(rig.Cluster, int) error{"frozen": rig.Cluster.Freeze, "killed": rig.Cluster.Stop} {
 		t.Run(name, func(t *testing.T) {
-			t.Parallel()
-			eachCluster(t, func(t *testing.T, way rig.Way, cluster rig.Cluster) {
+			rig.Virtual(t, func(t *testing.T, way rig.Way, cluster *clustertest.Cluster) {
 				f := newFixture(t, way, cluster, nil)
 				sick := rig.KeysOn(f.cluster, 0, 100, "secret:")
 				healthy := slices.Concat(rig.KeysOn(f.cluster, 1, 100, "secret:"), rig.KeysOn(f.cluster, 2, 100, "secret:"))
@@ -65,21 +63,64 @@ func TestASickNodeFailsOnlyItsOwnItemsAndTheContextRules(t *testing.T) {
 				requireEndedBy(err, context.Canceled)
 				requireNodeError(t, f.addr(0), results[:100])
 				requireAll(t, redisbatch.OK, results[100:])
-				assert.Less(t, time.Since(start), 2*deadline+promptly)
+				assert.LessOrEqual(t, time.Since(start), 2*deadline)
 			})
 		})
 	}
 }
 
-func TestTheFirstCallKeepsItsDeadlineWhenEveryNodeIsFrozen(t *testing.T) {
+// The call ends when the healthy nodes have answered, however long they take.
+func TestARealNodeThatIsFrozenAndThenKilledFailsOnlyItsOwnItems(t *testing.T) {
 	t.Parallel()
-	each(t, func(t *testing.T, f *fixture) {
+	rig.EachWay(t, func(t *testing.T, way rig.Way) {
+		t.Parallel()
+		cluster := rig.SharedReal(t)
+		sick := rig.KeysOn(cluster, 0, 100, "key:")
+		healthy := slices.Concat(rig.KeysOn(cluster, 1, 100, "key:"), rig.KeysOn(cluster, 2, 100, "key:"))
+		keys := slices.Concat(sick, healthy)
+		var (
+			served int
+			leave  context.CancelFunc
+		)
+		f := newFixture(t, way, cluster, &redisbatch.Options{Hooks: redisbatch.Hooks{Exchange: func(_ context.Context, info redisbatch.ExchangeInfo) {
+			if served += info.Statuses.OK; leave != nil && served == len(healthy) {
+				leave()
+			}
+		}}}, noDialRetries)
+		f.store(keys...)
+
+		require.NoError(t, cluster.Freeze(0))
+		ctx, cancel := context.WithCancel(within(t, patiently))
+		defer cancel()
+		served, leave = 0, cancel
+		results, err := f.GetMany(ctx, keys)
+		require.ErrorIs(t, err, context.Canceled)
+		requireAll(t, redisbatch.Failed, results[:100])
+		requireNodeError(t, f.addr(0), results[:100])
+		requireValues(t, healthy, results[100:])
+
+		require.NoError(t, cluster.Stop(0))
+		results, err = f.PutMany(within(t, patiently), itemsOf(keys, 0))
+		require.ErrorIs(t, err, syscall.ECONNREFUSED)
+		requireNodeError(t, f.addr(0), results[:100])
+		requireAll(t, redisbatch.OK, results[100:])
+
+		require.NoError(t, cluster.Restart(0))
+		assert.True(t, rig.Eventually(func() bool {
+			_, err := f.PutMany(t.Context(), itemsOf(keys, 0))
+			return err == nil
+		}), "the node is used again")
+	})
+}
+
+func TestTheFirstCallKeepsItsDeadlineWhenEveryNodeIsFrozen(t *testing.T) {
+	virtual(t, func(t *testing.T, f *fixture) {
 		for node := range 3 {
 			require.NoError(t, f.cluster.Freeze(node))
 		}
 		start := time.Now()
 		results, err := f.PutMany(within(t, deadline), itemsOf(keysOf("key:", 10), 0))
-		assert.Less(t, time.Since(start), promptly)
+		assert.Equal(t, deadline, time.Since(start))
 		require.ErrorIs(t, err, context.DeadlineExceeded)
 		requireAll(t, redisbatch.Failed, results)
 	})
@@ -88,8 +129,7 @@ func TestTheFirstCallKeepsItsDeadlineWhenEveryNodeIsFrozen(t *testing.T) {
 func noDialRetries(o *redis.ClusterOptions) { o.DialerRetries = 1 }
 
 func TestADeadNodeIsReportedAndUsedAgainOnceItIsBack(t *testing.T) {
-	t.Parallel()
-	eachCluster(t, func(t *testing.T, way rig.Way, cluster rig.Cluster) {
+	rig.Virtual(t, func(t *testing.T, way rig.Way, cluster *clustertest.Cluster) {
 		var log exchangeLog
 		f := newFixture(t, way, cluster, &redisbatch.Options{MaxKeysPerPipeline: 10, Hooks: log.hooks()}, noDialRetries)
 		keys := rig.KeysOn(cluster, 0, 1000, "key:")
@@ -162,7 +202,7 @@ func TestStatusesAreTrueWhenALargeWriteIsCut(t *testing.T) {
 }
 
 func TestAReadCutAtAnyByteIsRetried(t *testing.T) {
-	eachCluster(t, func(t *testing.T, way rig.Way, cluster rig.Cluster) {
+	rig.Virtual(t, func(t *testing.T, way rig.Way, cluster *clustertest.Cluster) {
 		f := newFaultyFixture(t, way, cluster, &redisbatch.Options{RetryBackoff: time.Microsecond})
 		addr := f.addr(cluster.NodeOf("t"))
 		f.store("{t}a", "{t}b")
@@ -178,7 +218,7 @@ func TestAReadCutAtAnyByteIsRetried(t *testing.T) {
 }
 
 func TestADeadlineDuringBackoffKeepsTheAnswers(t *testing.T) {
-	eachCluster(t, func(t *testing.T, way rig.Way, cluster rig.Cluster) {
+	rig.Virtual(t, func(t *testing.T, way rig.Way, cluster *clustertest.Cluster) {
 		f := newFaultyFixture(t, way, cluster, &redisbatch.Options{RetryBackoff: time.Minute})
 		keys := slices.Concat(rig.KeysOn(cluster, 0, 5, "key:"), rig.KeysOn(cluster, 1, 5, "key:"))
 		f.store(keys...)
@@ -193,7 +233,7 @@ func TestADeadlineDuringBackoffKeepsTheAnswers(t *testing.T) {
 }
 
 func TestTheCallerMayOverwriteItsSlicesAfterATimeout(t *testing.T) {
-	each(t, func(t *testing.T, f *fixture) {
+	virtual(t, func(t *testing.T, f *fixture) {
 		keys := rig.KeysOn(f.cluster, 0, 64, "key:")
 		items := make([]redisbatch.Item, len(keys))
 		for i := range items {
@@ -231,7 +271,7 @@ func TestTheCallerMayOverwriteItsSlicesAfterATimeout(t *testing.T) {
 }
 
 func TestAWriteStillWaitingForAConnectionIsFailedAndNeverSent(t *testing.T) {
-	eachCluster(t, func(t *testing.T, way rig.Way, cluster rig.Cluster) {
+	rig.Virtual(t, func(t *testing.T, way rig.Way, cluster *clustertest.Cluster) {
 		f := newFixture(t, way, cluster, nil, func(o *redis.ClusterOptions) { o.Addrs = o.Addrs[1:2] })
 		f.store(rig.KeysOn(f.cluster, 1, 1, "warm:")...)
 		require.NoError(t, f.cluster.Freeze(0)) // no pipeline has connected to it, so the handshake hangs
@@ -250,7 +290,7 @@ func TestAWriteStillWaitingForAConnectionIsFailedAndNeverSent(t *testing.T) {
 }
 
 func TestAFrozenNodeHoldsFewGoroutinesAndThenNone(t *testing.T) {
-	each(t, func(t *testing.T, f *fixture) {
+	virtual(t, func(t *testing.T, f *fixture) {
 		keys := keysOf("key:", 600)
 		f.store(keys...)
 		awaitNoGoroutines(t)

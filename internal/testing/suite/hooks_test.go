@@ -24,7 +24,7 @@ func TestHooksDescribeACall(t *testing.T) {
 			exchanges []redisbatch.ExchangeInfo
 			ended     redisbatch.CallEndInfo
 		)
-		cluster := clustertest.Run(t, 3)
+		cluster := rig.Fake(t, 3)
 		f := newFixture(t, way, cluster, &redisbatch.Options{Hooks: redisbatch.Hooks{
 			CallStart: func(ctx context.Context, info redisbatch.CallStartInfo) context.Context {
 				started, exchanges = info, nil
@@ -62,9 +62,9 @@ func TestHooksDescribeACall(t *testing.T) {
 }
 
 func TestHooksSeeRetriesAndAbandonedExchanges(t *testing.T) {
-	rig.EachWay(t, func(t *testing.T, way rig.Way) {
+	eachWayInBubble(t, func(t *testing.T, way rig.Way) {
 		var log exchangeLog
-		cluster := clustertest.Run(t, 3)
+		cluster := rig.Fake(t, 3)
 		f := newFaultyFixture(t, way, cluster, &redisbatch.Options{RetryBackoff: time.Millisecond, Hooks: log.hooks()})
 		keys := rig.KeysOn(cluster, 0, 5, "key:")
 		f.store(keys...)
@@ -161,9 +161,9 @@ func TestAPanicInTheClientsHooksLeavesItUsable(t *testing.T) {
 			"Exchange": {Exchange: func(context.Context, redisbatch.ExchangeInfo) { wire.touch() }},
 			"CallEnd":  {CallEnd: func(context.Context, redisbatch.CallEndInfo) { wire.touch() }},
 		} {
-			t.Run(name, func(t *testing.T) {
+			runInBubble(t, name, func(t *testing.T) {
 				wire.trips.Store(0)
-				f := newFixture(t, way, clustertest.Run(t, 3), &redisbatch.Options{Hooks: hooks})
+				f := newFixture(t, way, rig.Fake(t, 3), &redisbatch.Options{Hooks: hooks})
 				f.store(keysOf("warm:", 30)...)
 				checkPanic(t, f, &wire)
 				awaitNoGoroutines(t)

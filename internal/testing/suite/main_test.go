@@ -48,8 +48,10 @@ func sized(full, short int) int {
 const (
 	// deadline is the latency budget of the service that the tests stand for.
 	deadline = 200 * time.Millisecond
-	// promptly is far below go-redis's 5 s timeouts, and far above scheduling noise.
+	// promptly is far below go-redis's 5 s timeouts. Like deadline, it is for virtual time.
 	promptly = 2 * time.Second
+	// patiently bounds a wait on the wall clock, so that only a hang exceeds it.
+	patiently = time.Minute
 	// midReply is an offset inside the first value of a reply. A cut there costs a
 	// read an attempt, and one before any reply does not.
 	midReply = 8
@@ -122,6 +124,17 @@ func virtual(t *testing.T, test func(t *testing.T, f *fixture)) {
 	})
 }
 
+// eachWayInBubble runs test each way in virtual time, where rig.Fake and
+// startScripted put their servers in memory.
+func eachWayInBubble(t *testing.T, test func(t *testing.T, way rig.Way)) {
+	rig.EachWay(t, func(t *testing.T, way rig.Way) { rig.Bubble(t, func(t *testing.T) { test(t, way) }) })
+}
+
+// runInBubble is t.Run in virtual time.
+func runInBubble(t *testing.T, name string, test func(t *testing.T)) {
+	t.Run(name, func(t *testing.T) { rig.Bubble(t, test) })
+}
+
 func (f *fixture) addr(node int) string { return f.cluster.Addrs()[node] }
 
 // store puts each key with valueOf(key), and waits until the Client is idle.
@@ -135,14 +148,14 @@ func (f *fixture) store(keys ...string) {
 // awaitIdle waits for the background work that this test's calls have started.
 func (f *fixture) awaitIdle() {
 	f.t.Helper()
-	require.Eventually(f.t, func() bool { return f.goroutines() == 0 }, 15*time.Second, 2*time.Millisecond)
+	require.True(f.t, rig.Eventually(func() bool { return f.goroutines() == 0 }), "the Client still runs goroutines")
 }
 
 // awaitNoGoroutines waits until the library runs nothing at all, so it is not
 // for parallel tests.
 func awaitNoGoroutines(t *testing.T) {
 	t.Helper()
-	require.Eventually(t, func() bool { return rig.Goroutines() == 0 }, 15*time.Second, 5*time.Millisecond)
+	require.True(t, rig.Eventually(func() bool { return rig.Goroutines() == 0 }), "the library still runs goroutines")
 }
 
 // do runs ops, none of which may fail.

@@ -138,9 +138,9 @@ func TestNewSurvivesAGoRedisHookThatPanics(t *testing.T) {
 			return next(ctx, cmds)
 		}),
 	} {
-		t.Run(name, func(t *testing.T) {
+		runInBubble(t, name, func(t *testing.T) {
 			wire.trips.Store(0)
-			f := newFixture(t, rig.New, clustertest.Run(t, 3), &redisbatch.Options{RetryBackoff: time.Millisecond})
+			f := newFixture(t, rig.New, rig.Fake(t, 3), &redisbatch.Options{RetryBackoff: time.Millisecond})
 			f.Borrowed.(*redis.ClusterClient).OnNewNode(func(node *redis.Client) { node.AddHook(hook) })
 			checkPanic(t, f, &wire)
 		})

@@ -198,7 +198,8 @@ func TestNewOnAPlainClientOfAClusterNodeSaysWhatToUse(t *testing.T) {
 }
 
 func TestNewOnAWarmClientWorksBesideAFrozenNode(t *testing.T) {
-	rig.Each(t, func(t *testing.T, cluster rig.Cluster) {
+	rig.Bubble(t, func(t *testing.T) {
+		cluster := rig.Fake(t, 3)
 		f := newFixture(t, rig.New, cluster, nil)
 		keys := rig.KeysOn(f.cluster, 1, 10, "key:")
 		f.store(keys...)
@@ -235,7 +236,7 @@ func TestNewIsNotKeptAliveByTheGoRedisClient(t *testing.T) {
 	require.Eventually(t, func() bool {
 		runtime.GC()
 		return dropped.Value() == nil
-	}, 5*time.Second, 50*time.Millisecond)
+	}, patiently, 50*time.Millisecond)
 }
 
 func TestNewOnASentinelClientFollowsAFailover(t *testing.T) {
@@ -258,34 +259,36 @@ func TestNewOnASentinelClientFollowsAFailover(t *testing.T) {
 }
 
 func TestNewLetsACallerLeaveASharedPipelineBeforeItIsSent(t *testing.T) {
-	cluster := clustertest.Run(t, 1)
-	f := newFixture(t, rig.New, cluster, nil)
-	var holding atomic.Bool
-	var shared atomic.Int32
-	held, release := context.WithCancel(t.Context())
-	f.hookNodes(func(ctx context.Context, cmds []redis.Cmder, next redis.ProcessPipelineHook) error {
-		if holding.Load() {
-			if len(cmds) > 1 && cmds[0].Name() == "set" {
-				assert.Nil(t, ctx.Value(contextKey{}), "a shared pipeline has no caller's context")
-				shared.Add(1)
+	rig.Bubble(t, func(t *testing.T) {
+		cluster := rig.Fake(t, 1)
+		f := newFixture(t, rig.New, cluster, nil)
+		var holding atomic.Bool
+		var shared atomic.Int32
+		held, release := context.WithCancel(t.Context())
+		f.hookNodes(func(ctx context.Context, cmds []redis.Cmder, next redis.ProcessPipelineHook) error {
+			if holding.Load() {
+				if len(cmds) > 1 && cmds[0].Name() == "set" {
+					assert.Nil(t, ctx.Value(contextKey{}), "a shared pipeline has no caller's context")
+					shared.Add(1)
+				}
+				<-held.Done()
 			}
-			<-held.Done()
-		}
-		return next(ctx, cmds)
+			return next(ctx, cmds)
+		})
+		f.store("warm")
+		require.NoError(t, cluster.Freeze(0))
+		keys, traced := keysOf("key:", 30), context.WithValue(t.Context(), contextKey{}, "traced")
+		wait := putOneByOne(traced, f, keys)
+		leave := putAndLeave(traced, f, "never")
+
+		holding.Store(true)
+		assert.NoError(t, cluster.Resume(0))
+		assert.Eventually(t, func() bool { return shared.Load() > 0 }, promptly, time.Millisecond)
+		assert.Equal(t, []redisbatch.Status{redisbatch.Failed}, statuses(leave()))
+		release()
+		wait()
+
+		f.requireHits(keys...)
+		requireAll(t, redisbatch.NotFound, f.do(redisbatch.Get("never")))
 	})
-	f.store("warm")
-	require.NoError(t, cluster.Freeze(0))
-	keys, traced := keysOf("key:", 30), context.WithValue(t.Context(), contextKey{}, "traced")
-	wait := putOneByOne(traced, f, keys)
-	leave := putAndLeave(traced, f, "never")
-
-	holding.Store(true)
-	assert.NoError(t, cluster.Resume(0))
-	assert.Eventually(t, func() bool { return shared.Load() > 0 }, promptly, time.Millisecond)
-	assert.Equal(t, []redisbatch.Status{redisbatch.Failed}, statuses(leave()))
-	release()
-	wait()
-
-	f.requireHits(keys...)
-	requireAll(t, redisbatch.NotFound, f.do(redisbatch.Get("never")))
 }

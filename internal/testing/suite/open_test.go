@@ -12,6 +12,7 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"testing"
 	"time"
 
@@ -34,19 +35,21 @@ func watched(conns **rig.Connections) tweak {
 }
 
 func TestOpenDoesNoIOAndCopiesItsOptions(t *testing.T) {
-	cluster := clustertest.Run(t, 3)
-	options, opts := &redis.ClusterOptions{Addrs: cluster.Addrs()[:1]}, &redisbatch.Options{}
-	conns := rig.WatchConnections(options)
-	client, err := redisbatch.Open(options, opts)
-	require.NoError(t, err)
-	defer client.Close()
-	time.Sleep(settleTime)
-	assert.Zero(t, conns.Dialled())
+	rig.Bubble(t, func(t *testing.T) {
+		cluster := rig.Fake(t, 3)
+		options, opts := &redis.ClusterOptions{Addrs: cluster.Addrs()[:1]}, &redisbatch.Options{}
+		conns := rig.WatchConnections(options)
+		client, err := redisbatch.Open(options, opts)
+		require.NoError(t, err)
+		defer client.Close()
+		time.Sleep(settleTime)
+		assert.Zero(t, conns.Dialled())
 
-	options.Addrs[0], options.Dialer = "changed.invalid:1", dialOnly(nil)
-	opts.Hooks.CallEnd = func(context.Context, redisbatch.CallEndInfo) { t.Error("the Client shares its Options") }
-	_, err = client.GetMany(t.Context(), keysOf("key:", 30))
-	assert.NoError(t, err)
+		options.Addrs[0], options.Dialer = "changed.invalid:1", dialOnly(nil)
+		opts.Hooks.CallEnd = func(context.Context, redisbatch.CallEndInfo) { t.Error("the Client shares its Options") }
+		_, err = client.GetMany(t.Context(), keysOf("key:", 30))
+		assert.NoError(t, err)
+	})
 }
 
 func TestOpenTakesTheOptionsOfAClusterClient(t *testing.T) {
@@ -94,8 +97,8 @@ func TestOpenFailsItemsUnsentWhenTheHandshakeFails(t *testing.T) {
 			o.ClusterSlots = func(context.Context) ([]redis.ClusterSlot, error) { return nil, refusal }
 		},
 	} {
-		t.Run(name, func(t *testing.T) {
-			f := newFixture(t, rig.Open, clustertest.Run(t, 3), &redisbatch.Options{RetryBackoff: time.Millisecond}, option)
+		runInBubble(t, name, func(t *testing.T) {
+			f := newFixture(t, rig.Open, rig.Fake(t, 3), &redisbatch.Options{RetryBackoff: time.Millisecond}, option)
 			results, err := f.PutMany(within(t, promptly), itemsOf(keysOf("key:", 10), 0))
 			assert.ErrorIs(t, err, refusal)
 			requireAll(t, redisbatch.Failed, results)
@@ -214,10 +217,6 @@ func TestOpenFollowsACustomLayout(t *testing.T) {
 
 func TestOpenKeepsToItsTimeouts(t *testing.T) {
 	const timeout = 100 * time.Millisecond
-	stuck := startScripted(t, func([]string) string {
-		<-t.Context().Done()
-		return hangUp
-	})
 	for name, c := range map[string]struct {
 		option tweak
 		ops    []redisbatch.Op
@@ -229,7 +228,7 @@ func TestOpenKeepsToItsTimeouts(t *testing.T) {
 		},
 		"WriteTimeout": { // the server stops reading after the first command, and the last never leaves the process
 			func(o *redis.ClusterOptions) { o.ReadTimeout, o.WriteTimeout = time.Minute, timeout },
-			[]redisbatch.Op{redisbatch.Delete("a"), redisbatch.Put("b", make([]byte, 32<<20), 0), redisbatch.Delete("c")}, []redisbatch.Status{redisbatch.Unknown, redisbatch.Failed, redisbatch.Failed},
+			[]redisbatch.Op{redisbatch.Delete("a"), redisbatch.Put("b", make([]byte, 4<<20), 0), redisbatch.Delete("c")}, []redisbatch.Status{redisbatch.Unknown, redisbatch.Failed, redisbatch.Failed},
 		},
 		"DialTimeout": {
 			func(o *redis.ClusterOptions) {
@@ -242,7 +241,11 @@ func TestOpenKeepsToItsTimeouts(t *testing.T) {
 			[]redisbatch.Op{redisbatch.Put("a", nil, 0)}, []redisbatch.Status{redisbatch.Failed},
 		},
 	} {
-		t.Run(name, func(t *testing.T) {
+		runInBubble(t, name, func(t *testing.T) {
+			stuck := startScripted(t, func([]string) string {
+				<-t.Context().Done()
+				return hangUp
+			})
 			f := newSingleFixture(t, rig.Open, stuck.addr, &redisbatch.Options{MaxAttempts: 1, MaxBytesPerPipeline: 64 << 20}, c.option)
 			ctx, start := within(t, 2*promptly), time.Now()
 			results, err := f.Do(ctx, c.ops)
@@ -266,10 +269,9 @@ func TestOpenRetiresConnectionsThatAreIdleOrOld(t *testing.T) {
 		"ConnMaxIdleTime, not yet": {func(o *redis.ClusterOptions) { o.ConnMaxIdleTime = time.Minute }, 2 * limit, false},
 		"ConnMaxLifetime":          {func(o *redis.ClusterOptions) { o.ConnMaxLifetime = limit }, time.Millisecond, true},
 	} {
-		t.Run(name, func(t *testing.T) {
-			server := miniredis.RunT(t)
+		runInBubble(t, name, func(t *testing.T) {
 			var conns *rig.Connections
-			f := newSingleFixture(t, rig.Open, server.Addr(), &redisbatch.Options{MaxAttempts: 1}, c.option, watched(&conns))
+			f := newFixture(t, rig.Open, rig.Fake(t, 1), &redisbatch.Options{MaxAttempts: 1}, c.option, watched(&conns))
 			f.store("a")
 			before := conns.Dialled()
 			for start := time.Now(); time.Since(start) < 2*limit; {
@@ -283,37 +285,39 @@ func TestOpenRetiresConnectionsThatAreIdleOrOld(t *testing.T) {
 }
 
 func TestOpenKeepsToMaxActiveConns(t *testing.T) {
-	for _, limit := range []int{1, 3} {
-		cluster := clustertest.Run(t, 1)
-		require.NoError(t, cluster.Delay(0, 2*time.Millisecond))
-		var conns *rig.Connections
-		var most atomic.Int32
-		f := newFixture(t, rig.Open, cluster, &redisbatch.Options{MaxAttempts: 1}, watched(&conns), func(o *redis.ClusterOptions) {
-			dial := o.Dialer
-			o.MaxActiveConns = limit
-			o.Dialer = func(ctx context.Context, network, addr string) (net.Conn, error) {
-				conn, err := dial(ctx, network, addr)
-				if open := conns.Open(); open > limit {
-					t.Errorf("%d connections with MaxActiveConns %d", open, limit)
-				} else if open == limit {
-					most.Store(int32(open))
-				}
-				return conn, err
-			}
-		})
-		var callers sync.WaitGroup
-		for caller := range 16 {
-			callers.Go(func() {
-				for range 10 {
-					key := fmt.Sprint(caller)
-					_, err := f.Do(t.Context(), []redisbatch.Op{redisbatch.Put(key, nil, 0), redisbatch.Get(key)})
-					assert.NoError(t, err)
+	rig.Bubble(t, func(t *testing.T) {
+		for _, limit := range []int{1, 3} {
+			cluster := rig.Fake(t, 1)
+			require.NoError(t, cluster.Delay(0, 2*time.Millisecond))
+			var conns *rig.Connections
+			var most atomic.Int32
+			f := newFixture(t, rig.Open, cluster, &redisbatch.Options{MaxAttempts: 1}, watched(&conns), func(o *redis.ClusterOptions) {
+				dial := o.Dialer
+				o.MaxActiveConns = limit
+				o.Dialer = func(ctx context.Context, network, addr string) (net.Conn, error) {
+					conn, err := dial(ctx, network, addr)
+					if open := conns.Open(); open > limit {
+						t.Errorf("%d connections with MaxActiveConns %d", open, limit)
+					} else if open == limit {
+						most.Store(int32(open))
+					}
+					return conn, err
 				}
 			})
+			var callers sync.WaitGroup
+			for caller := range 16 {
+				callers.Go(func() {
+					for range 10 {
+						key := fmt.Sprint(caller)
+						_, err := f.Do(t.Context(), []redisbatch.Op{redisbatch.Put(key, nil, 0), redisbatch.Get(key)})
+						assert.NoError(t, err)
+					}
+				})
+			}
+			callers.Wait()
+			assert.EqualValues(t, limit, most.Load())
 		}
-		callers.Wait()
-		assert.EqualValues(t, limit, most.Load())
-	}
+	})
 }
 
 func TestOpenRefusesAServerThatItDoesNotTrust(t *testing.T) {
@@ -355,7 +359,7 @@ func TestOpenSurvivesACallbackThatPanics(t *testing.T) {
 		"Dialer": func(o *redis.ClusterOptions, wire *tripwire) {
 			o.Dialer = func(ctx context.Context, network, addr string) (net.Conn, error) {
 				wire.touch()
-				return new(net.Dialer).DialContext(ctx, network, addr)
+				return rig.Dial(ctx, network, addr)
 			}
 		},
 		"OnConnect": func(o *redis.ClusterOptions, wire *tripwire) {
@@ -377,44 +381,51 @@ func TestOpenSurvivesACallbackThatPanics(t *testing.T) {
 			})
 		},
 	} {
-		t.Run(name, func(t *testing.T) {
+		runInBubble(t, name, func(t *testing.T) {
 			var wire tripwire
 			opts := &redisbatch.Options{RetryBackoff: time.Millisecond}
-			checkPanic(t, newFixture(t, rig.Open, clustertest.Run(t, 1), opts, func(o *redis.ClusterOptions) { option(o, &wire) }), &wire)
+			checkPanic(t, newFixture(t, rig.Open, rig.Fake(t, 1), opts, func(o *redis.ClusterOptions) { option(o, &wire) }), &wire)
 		})
 	}
 }
 
 // A trippedConn is a socket whose reads pass a tripwire.
 type trippedConn struct {
-	*net.TCPConn
+	net.Conn
 	wire *tripwire
+}
+
+func (c trippedConn) SyscallConn() (syscall.RawConn, error) {
+	return c.Conn.(syscall.Conn).SyscallConn()
 }
 
 func (c trippedConn) Read(p []byte) (int, error) {
 	c.wire.touch()
-	return c.TCPConn.Read(p)
+	return c.Conn.Read(p)
 }
 
 func TestAConnThatPanicsOnTheCallerStrandsNoOtherNodesPipeline(t *testing.T) {
-	var wire tripwire
-	f := newFixture(t, rig.Open, clustertest.Run(t, 3), nil, func(o *redis.ClusterOptions) {
-		o.Dialer = func(ctx context.Context, network, addr string) (net.Conn, error) {
-			conn, err := new(net.Dialer).DialContext(ctx, network, addr)
-			if err != nil {
-				return nil, err
+	rig.Bubble(t, func(t *testing.T) {
+		var wire tripwire
+		f := newFixture(t, rig.Open, rig.Fake(t, 3), nil, func(o *redis.ClusterOptions) {
+			o.Dialer = func(ctx context.Context, network, addr string) (net.Conn, error) {
+				conn, err := rig.Dial(ctx, network, addr)
+				if err != nil {
+					return nil, err
+				}
+				return trippedConn{conn, &wire}, nil
 			}
-			return trippedConn{conn.(*net.TCPConn), &wire}, nil
-		}
-		o.MaxActiveConns = 1 // so that a stranded pipeline would close its node
+			o.MaxActiveConns = 1 // so that a stranded pipeline would close its node
+		})
+		f.store(keysOf("other:", 30)...) // on an idle connection, a lone caller does its own I/O
+		awaitNoGoroutines(t)
+		checkPanic(t, f, &wire)
 	})
-	f.store(keysOf("other:", 30)...) // on an idle connection, a lone caller does its own I/O
-	awaitNoGoroutines(t)
-	checkPanic(t, f, &wire)
 }
 
 func TestCloseEndsCallsConnectionsAndGoroutines(t *testing.T) {
-	rig.Each(t, func(t *testing.T, cluster rig.Cluster) {
+	rig.Bubble(t, func(t *testing.T) {
+		cluster := rig.Fake(t, 3)
 		var conns *rig.Connections
 		f := newFixture(t, rig.Open, cluster, nil, watched(&conns))
 		sick := rig.KeysOn(cluster, 0, 2, "key:")
@@ -470,7 +481,8 @@ func TestCloseMayComeAtAnyMoment(t *testing.T) {
 }
 
 func TestOpenStartsBesideAFrozenSeed(t *testing.T) {
-	rig.Each(t, func(t *testing.T, cluster rig.Cluster) {
+	rig.Bubble(t, func(t *testing.T) {
+		cluster := rig.Fake(t, 3)
 		keys := slices.Concat(rig.KeysOn(cluster, 1, 5, "key:"), rig.KeysOn(cluster, 2, 5, "key:"))
 		newFixture(t, rig.Open, cluster, nil).store(keys...)
 		require.NoError(t, cluster.Freeze(0))
@@ -492,37 +504,38 @@ func atSeedHost(addr string) string {
 }
 
 func TestOpenFindsAClusterThatHasMovedBehindItsSeed(t *testing.T) {
-	t.Parallel()
-	clusters := []*clustertest.Cluster{clustertest.Run(t, 3), clustertest.Run(t, 3)}
-	keys := keysOf("key:", 30)
-	newFixture(t, rig.Open, clusters[1], nil).store(keys...)
-	var current atomic.Int32
-	var faults faultnet.Dialer
-	const seed = "seed.invalid:1"
-	f := newFixture(t, rig.Open, clusters[0], nil, func(o *redis.ClusterOptions) {
-		o.Addrs = []string{seed}
-		o.Dialer = func(ctx context.Context, network, addr string) (net.Conn, error) {
-			if addr == seed {
-				addr = clusters[current.Load()].Addrs()[0]
+	rig.Bubble(t, func(t *testing.T) {
+		clusters := []*clustertest.Cluster{rig.Fake(t, 3), rig.Fake(t, 3)}
+		keys := keysOf("key:", 30)
+		newFixture(t, rig.Open, clusters[1], nil).store(keys...)
+		var current atomic.Int32
+		faults := faultnet.Dialer{Base: rig.Dial}
+		const seed = "seed.invalid:1"
+		f := newFixture(t, rig.Open, clusters[0], nil, func(o *redis.ClusterOptions) {
+			o.Addrs = []string{seed}
+			o.Dialer = func(ctx context.Context, network, addr string) (net.Conn, error) {
+				if addr == seed {
+					addr = clusters[current.Load()].Addrs()[0]
+				}
+				return faults.Dial(ctx, network, strings.Replace(addr, "seed.invalid", "127.0.0.1", 1))
 			}
-			return faults.Dial(ctx, network, strings.Replace(addr, "seed.invalid", "127.0.0.1", 1))
+		})
+		f.store(keys...)
+
+		current.Store(1)
+		for _, addr := range clusters[0].Addrs() {
+			faults.DropPackets(addr)
+		}
+		for start := time.Now(); ; time.Sleep(10 * time.Millisecond) {
+			results, err := f.GetMany(within(t, deadline), keys)
+			require.Less(t, time.Since(start), 3*time.Second, err)
+			if err == nil {
+				requireValues(t, keys, results)
+				t.Logf("served after %v", time.Since(start))
+				break
+			}
 		}
 	})
-	f.store(keys...)
-
-	current.Store(1)
-	for _, addr := range clusters[0].Addrs() {
-		faults.DropPackets(addr)
-	}
-	for start := time.Now(); ; time.Sleep(10 * time.Millisecond) {
-		results, err := f.GetMany(within(t, deadline), keys)
-		require.Less(t, time.Since(start), 3*time.Second, err)
-		if err == nil {
-			requireValues(t, keys, results)
-			t.Logf("served after %v", time.Since(start))
-			break
-		}
-	}
 }
 
 func TestOpenReachesNodesThatAnnounceLoopbackAtTheSeedsHost(t *testing.T) {
@@ -545,9 +558,9 @@ func TestOpenDialsAgainWhenAnAddressLeadsToAnotherServer(t *testing.T) {
 		"READONLY": "-READONLY You can't write against a read only replica.\r\n",
 		"MOVED":    fmt.Sprintf("-MOVED %d %s\r\n", redisbatch.Slot("after"), name),
 	} {
-		t.Run(code, func(t *testing.T) {
+		runInBubble(t, code, func(t *testing.T) {
 			var replaced atomic.Bool
-			successor := miniredis.RunT(t)
+			successor := startMiniredis(t)
 			old := startScripted(t, func(args []string) string {
 				switch {
 				case replaced.Load():
@@ -564,9 +577,9 @@ func TestOpenDialsAgainWhenAnAddressLeadsToAnotherServer(t *testing.T) {
 				}
 				o.Dialer = func(ctx context.Context, network, _ string) (net.Conn, error) { // as a DNS name would lead to it
 					if replaced.Load() {
-						return new(net.Dialer).DialContext(ctx, network, successor.Addr())
+						return rig.Dial(ctx, network, successor.addr)
 					}
-					return new(net.Dialer).DialContext(ctx, network, old.addr)
+					return rig.Dial(ctx, network, old.addr)
 				}
 			}))
 			var reader sync.WaitGroup
@@ -600,8 +613,8 @@ func TestOpenTakesAHandshakeThatIsLongerThanReadTimeout(t *testing.T) {
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			rig.EachWay(t, func(t *testing.T, way rig.Way) {
-				f := newFixture(t, way, clustertest.Run(t, 1), nil, option, func(o *redis.ClusterOptions) { o.ReadTimeout = timeout })
+			eachWayInBubble(t, func(t *testing.T, way rig.Way) {
+				f := newFixture(t, way, rig.Fake(t, 1), nil, option, func(o *redis.ClusterOptions) { o.ReadTimeout = timeout })
 				requireAll(t, redisbatch.OK, f.do(redisbatch.Put("a", nil, 0)))
 			})
 		})
@@ -609,23 +622,25 @@ func TestOpenTakesAHandshakeThatIsLongerThanReadTimeout(t *testing.T) {
 }
 
 func TestOpenGivesUpASilentHandshakeAfterReadTimeout(t *testing.T) {
-	server := startScripted(t, misses)
-	defer server.freeze()()
-	f := newSingleFixture(t, rig.Open, server.addr, &redisbatch.Options{MaxAttempts: 1}, func(o *redis.ClusterOptions) {
-		o.ReadTimeout = 100 * time.Millisecond
+	rig.Bubble(t, func(t *testing.T) {
+		server := startScripted(t, misses)
+		defer server.freeze()()
+		f := newSingleFixture(t, rig.Open, server.addr, &redisbatch.Options{MaxAttempts: 1}, func(o *redis.ClusterOptions) {
+			o.ReadTimeout = 100 * time.Millisecond
+		})
+		results, err := f.PutMany(within(t, promptly), itemsOf([]string{"a"}, 0))
+		assert.ErrorContains(t, err, "did not answer the handshake")
+		requireAll(t, redisbatch.Failed, results)
 	})
-	results, err := f.PutMany(within(t, promptly), itemsOf([]string{"a"}, 0))
-	assert.ErrorContains(t, err, "did not answer the handshake")
-	requireAll(t, redisbatch.Failed, results)
 }
 
 func TestCloseEndsThePauseBeforeAnotherAttempt(t *testing.T) {
-	loading := startScripted(t, always("-LOADING Redis is loading the dataset in memory\r\n"))
 	for name, option := range map[string]tweak{
 		"of an item":        func(*redis.ClusterOptions) {},
 		"to load the slots": func(o *redis.ClusterOptions) { o.Dialer = dialOnly(nil) },
 	} {
-		t.Run(name, func(t *testing.T) {
+		runInBubble(t, name, func(t *testing.T) {
+			loading := startScripted(t, always("-LOADING Redis is loading the dataset in memory\r\n"))
 			f := newSingleFixture(t, rig.Open, loading.addr, &redisbatch.Options{RetryBackoff: time.Minute}, option)
 			time.AfterFunc(settleTime, func() { _ = f.Close() })
 			results, err := f.PutMany(within(t, promptly), itemsOf([]string{"a"}, 0))

@@ -2,7 +2,6 @@ package suite
 
 import (
 	"bufio"
-	"net"
 	"slices"
 	"strings"
 	"sync"
@@ -22,7 +21,7 @@ import (
 // forwardTo returns a script that passes commands on to a server, over one
 // connection, as a proxy does.
 func forwardTo(t *testing.T, addr string) func(args []string) string {
-	conn, err := new(net.Dialer).DialContext(t.Context(), "tcp", addr)
+	conn, err := rig.Dial(t.Context(), "tcp", addr)
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = conn.Close() })
 	var mu sync.Mutex

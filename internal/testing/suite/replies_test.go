@@ -23,8 +23,8 @@ import (
 )
 
 func TestOnlyRepliesThatArrivedWholeCount(t *testing.T) {
-	rig.EachWay(t, func(t *testing.T, way rig.Way) {
-		cluster := clustertest.Run(t, 1)
+	eachWayInBubble(t, func(t *testing.T, way rig.Way) {
+		cluster := rig.Fake(t, 1)
 		f := newFaultyFixture(t, way, cluster, &redisbatch.Options{MaxAttempts: 1})
 		long := bytes.Repeat([]byte("x"), 513)
 		f.do(redisbatch.Put("a", []byte("\r\n"), 0), redisbatch.Put("{t}long", long, 0), redisbatch.Put("b", nil, 1500*time.Millisecond), redisbatch.Put("c", nil, 0), redisbatch.Put("d", nil, 0))
@@ -73,7 +73,7 @@ func TestAReplyThatDoesNotFitIsNoAnswer(t *testing.T) {
 	rig.EachWay(t, func(t *testing.T, way rig.Way) {
 		for _, c := range cases {
 			for _, reply := range c.replies {
-				t.Run(fmt.Sprintf("%q", reply), func(t *testing.T) {
+				runInBubble(t, fmt.Sprintf("%q", reply), func(t *testing.T) {
 					f := newSingleFixture(t, way, startScripted(t, always(reply)).addr, &redisbatch.Options{MaxAttempts: 1})
 					results, err := f.Do(within(t, promptly), c.ops)
 					requireAll(t, c.want, results)
@@ -98,7 +98,7 @@ func TestAMalformedReplyIsAnErrorQuicklyAndInLittleMemory(t *testing.T) {
 	}
 	rig.EachWay(t, func(t *testing.T, way rig.Way) {
 		for name, c := range cases {
-			t.Run(name, func(t *testing.T) {
+			runInBubble(t, name, func(t *testing.T) {
 				f := newSingleFixture(t, way, startScripted(t, func(args []string) string {
 					if slices.Contains(args, "bad") {
 						return c.reply

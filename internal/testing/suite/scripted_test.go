@@ -12,8 +12,11 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/alicebob/miniredis/v2"
 	"github.com/alicebob/miniredis/v2/proto"
 	"github.com/stretchr/testify/require"
+
+	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
 
 // hangUp at the end of a scripted reply closes the connection after the rest.
@@ -23,8 +26,8 @@ const hangUp = "<hang up>"
 // server that speaks only RESP2.
 type scripted struct {
 	addr      string
-	pipelines atomic.Int32 // bursts of commands, not counting handshakes and probes
-	frozen    sync.RWMutex // while it is locked, nothing is answered
+	pipelines atomic.Int32                  // bursts of commands, not counting handshakes and probes
+	thawed    atomic.Pointer[chan struct{}] // nothing is answered until it is closed
 }
 
 // startScripted starts a server whose raw reply to each command, other than
@@ -60,13 +63,15 @@ func startScripted(t *testing.T, answer func(args []string) string) *scripted {
 
 // freeze stops every reply, also to handshakes and probes, until resume is called.
 func (s *scripted) freeze() (resume func()) {
-	s.frozen.Lock()
-	return s.frozen.Unlock
+	thawed := make(chan struct{})
+	s.thawed.Store(&thawed)
+	return func() { close(thawed) }
 }
 
 func (s *scripted) awaitThaw() {
-	s.frozen.RLock()
-	defer s.frozen.RUnlock()
+	if thawed := s.thawed.Load(); thawed != nil {
+		<-*thawed
+	}
 }
 
 var routineReplies = map[string]string{
@@ -102,10 +107,10 @@ func readCommand(r *bufio.Reader) ([]string, error) {
 	return args, nil
 }
 
-// listen serves each connection to a new loopback port until t ends.
+// listen serves each connection to a new address from [rig.Listen] until t ends.
 func listen(t *testing.T, serve func(net.Conn)) (addr string) {
 	t.Helper()
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	listener, err := rig.Listen()
 	require.NoError(t, err)
 	var running sync.WaitGroup
 	running.Go(func() {
@@ -136,6 +141,25 @@ func dialOnly(servers map[string]string) func(ctx context.Context, network, addr
 		if !ok {
 			return nil, &net.OpError{Op: "dial", Net: network, Err: fmt.Errorf("%s: %w", addr, syscall.ECONNREFUSED)}
 		}
-		return new(net.Dialer).DialContext(ctx, network, server)
+		return rig.Dial(ctx, network, server)
 	}
+}
+
+// A plainServer is a miniredis that also works in virtual time.
+type plainServer struct {
+	*miniredis.Miniredis
+	addr string
+}
+
+func startMiniredis(t *testing.T) plainServer {
+	t.Helper()
+	server := miniredis.NewMiniRedis()
+	conn, err := server.Dial() // starts it without a listener
+	require.NoError(t, err)
+	require.NoError(t, conn.Close())
+	t.Cleanup(server.Close)
+	return plainServer{server, listen(t, func(conn net.Conn) {
+		server.Server().ServeConn(conn)
+		<-t.Context().Done()
+	})}
 }

@@ -14,7 +14,7 @@ import (
 	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
 
-// settleTime is ample for a new goroutine's call to reach its node's queue.
+// settleTime lets a new goroutine's call get as far as it can, in virtual time.
 const settleTime = 100 * time.Millisecond
 
 // putOneByOne starts a call for each key, and returns a func that waits for them
@@ -57,7 +57,7 @@ func delayFar(args []string) {
 }
 
 func TestQueuedCallsShareAPipelineAndOneMayLeaveTheQueue(t *testing.T) {
-	rig.EachWay(t, func(t *testing.T, way rig.Way) {
+	eachWayInBubble(t, func(t *testing.T, way rig.Way) {
 		server := startScripted(t, func(args []string) string {
 			assert.NotContains(t, args, "never")
 			delayFar(args)
@@ -75,7 +75,7 @@ func TestQueuedCallsShareAPipelineAndOneMayLeaveTheQueue(t *testing.T) {
 }
 
 func TestSmallCallsDoNotWaitBehindLargeOnes(t *testing.T) {
-	rig.EachWay(t, func(t *testing.T, way rig.Way) {
+	eachWayInBubble(t, func(t *testing.T, way rig.Way) {
 		held, release := context.WithCancel(t.Context())
 		defer release()
 		f := newSingleFixture(t, way, startScripted(t, func(args []string) string {
@@ -130,7 +130,7 @@ func startWithSlowKeys(t *testing.T) (server *scripted, hurry func()) {
 }
 
 func TestACallReturnsWhileTheRestOfItsPipelineIsSlow(t *testing.T) {
-	rig.EachWay(t, func(t *testing.T, way rig.Way) {
+	eachWayInBubble(t, func(t *testing.T, way rig.Way) {
 		server, hurry := startWithSlowKeys(t)
 		f := newSingleFixture(t, way, server.addr, nil)
 		f.store("far")
@@ -150,7 +150,7 @@ func TestACallReturnsWhileTheRestOfItsPipelineIsSlow(t *testing.T) {
 }
 
 func TestAReplyCountsWhileTheRestOfItsCallIsSlow(t *testing.T) {
-	rig.EachWay(t, func(t *testing.T, way rig.Way) {
+	eachWayInBubble(t, func(t *testing.T, way rig.Way) {
 		server, _ := startWithSlowKeys(t)
 		f := newSingleFixture(t, way, server.addr, nil)
 		f.store("warm")

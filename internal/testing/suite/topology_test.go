@@ -10,13 +10,12 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/redisbatch/redisbatch"
-	"github.com/redisbatch/redisbatch/clustertest"
 	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
 
 func TestAFailoverIsFoundWhileACallWithoutADeadlineHangs(t *testing.T) {
-	rig.EachWay(t, func(t *testing.T, way rig.Way) {
-		cluster := clustertest.Run(t, 3)
+	eachWayInBubble(t, func(t *testing.T, way rig.Way) {
+		cluster := rig.Fake(t, 3)
 		f := newFixture(t, way, cluster, nil)
 		f.store("a")
 		frozen := cluster.NodeOf("a")
