@@ -1,6 +1,7 @@
-// Package faultnet makes a client's connections slow or narrow, loses their
-// packets, or cuts them at a chosen byte. It wraps the client's end of each
-// connection, so it needs no proxy and the servers keep their addresses.
+// Package faultnet puts a server far away, behind a narrow or lossy link, makes
+// it slow, stalled or full, or cuts its connections at a chosen byte. It wraps
+// the client's end of each connection, so it needs no proxy and the servers keep
+// their addresses. Clients that share a Dialer share its links and servers.
 //
 //	var faults faultnet.Dialer
 //	rdb := redis.NewClusterClient(&redis.ClusterOptions{Addrs: addrs, Dialer: faults.Dial})
@@ -29,18 +30,34 @@ type Dialer struct {
 	// testing/synctest. Nil dials TCP, and only to loopback IP addresses.
 	Base func(ctx context.Context, network, addr string) (net.Conn, error)
 
+	// Seed decides the jitter and which packets are lost.
+	Seed uint64
+
 	mu    sync.Mutex
 	links map[string]*link
 }
 
-// Dial has the signature of go-redis's Options.Dialer.
+// Dial has the signature of go-redis's Options.Dialer. It takes a round trip.
 func (d *Dialer) Dial(ctx context.Context, network, addr string) (net.Conn, error) {
 	l := d.link(addr)
 	dropped := l.dropping.Load()
 	l.dials.Add(1)
-	if dropped {
-		<-ctx.Done()
-		return nil, &net.OpError{Op: "dial", Net: network, Err: ctx.Err()}
+	if trip := l.path.oneWay() + l.path.oneWay(); dropped || trip > 0 {
+		var answered <-chan time.Time
+		if !dropped {
+			answered = time.After(trip)
+		}
+		select {
+		case <-answered:
+		case <-ctx.Done():
+			return nil, &net.OpError{Op: "dial", Net: network, Err: ctx.Err()}
+		}
+	}
+	if !l.admit() {
+		c := newConn(newRefusal(), l)
+		c.refused = true
+		l.add(c)
+		return c, nil
 	}
 	dial := d.Base
 	if dial == nil {
@@ -48,9 +65,10 @@ func (d *Dialer) Dial(ctx context.Context, network, addr string) (net.Conn, erro
 	}
 	base, err := dial(ctx, network, addr)
 	if err != nil {
+		l.release()
 		return nil, err
 	}
-	c := &conn{Conn: base, link: l, writeMu: make(turn, 1), readMu: make(turn, 1)}
+	c := newConn(base, l)
 	l.add(c)
 	if _, ok := base.(syscall.Conn); ok {
 		return socket{c}, nil
@@ -72,7 +90,7 @@ func dialLoopback(ctx context.Context, network, addr string) (net.Conn, error) {
 // As on a socket, a write returns once its bytes are in a buffer, here of
 // 256 KiB, and they still arrive after Close. Replies end with Close.
 func (d *Dialer) SetBandwidth(addr string, bytesPerSecond int) {
-	l := d.link(addr)
+	l := d.link(addr).shape()
 	l.up.setRate(float64(bytesPerSecond))
 	l.down.setRate(float64(bytesPerSecond))
 }
@@ -86,7 +104,34 @@ func (d *Dialer) SetServiceTime(addr string, perCommand time.Duration) {
 	if perCommand > 0 {
 		rate = 1 / perCommand.Seconds()
 	}
-	d.link(addr).node.setRate(rate)
+	d.link(addr).shape().node.setRate(rate)
+}
+
+// Stall makes the server at addr stand still for so long, once it has finished
+// the commands in hand, as a fork or a slow script does. It returns at once.
+// Meanwhile dials succeed, writes are buffered, and earlier replies still arrive.
+func (d *Dialer) Stall(addr string, length time.Duration) {
+	d.link(addr).shape().node.occupy(length, time.Now())
+}
+
+// SetHandshakeCost makes the first bytes of each new connection take so much of
+// the server's time, in which it serves nobody else, as a TLS handshake does.
+func (d *Dialer) SetHandshakeCost(addr string, cost time.Duration) {
+	l := d.link(addr).shape()
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.handshake = cost
+}
+
+// SetMaxClients leaves the server at addr room for n of this Dialer's connections.
+// Those that are open go on working. As at Redis's maxclients, a further dial
+// succeeds, its first command gets "ERR max number of clients reached", and the
+// server hangs up. It does not work under TLS. A negative n ends the limit.
+func (d *Dialer) SetMaxClients(addr string, n int) {
+	l := d.link(addr)
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.maxClients = n
 }
 
 // DropPackets loses everything to and from addr until [Dialer.Heal]. The
@@ -106,10 +151,23 @@ func (d *Dialer) ForgetAndReset(addr string) { d.link(addr).sever(forgotten) }
 // ForgetSilently is [Dialer.ForgetAndReset] for a balancer that answers nothing.
 func (d *Dialer) ForgetSilently(addr string) { d.link(addr).sever(dead) }
 
-// SetLatency holds replies back until latency after the last write, so a round
-// trip takes that long however many commands it carries. Zero ends it.
-func (d *Dialer) SetLatency(addr string, latency time.Duration) {
-	d.link(addr).latency.Store(int64(latency))
+// SetLatency makes a round trip to addr take so long: each byte takes half of it
+// in each direction, however many others are under way. Bytes that have left
+// keep their time of arrival, and are not overtaken. Zero ends it.
+func (d *Dialer) SetLatency(addr string, roundTrip time.Duration) {
+	d.link(addr).shape().path.change(func(p *path) { p.latency = roundTrip })
+}
+
+// SetJitter makes a round trip to addr take up to so much longer, at random.
+func (d *Dialer) SetJitter(addr string, jitter time.Duration) {
+	d.link(addr).shape().path.change(func(p *path) { p.jitter = jitter })
+}
+
+// SetLoss loses a share, from 0 to 1, of the packets to and from addr. As in TCP,
+// each is sent again after a round trip and 200 ms, and holds up the bytes behind
+// it on its connection. A packet is what is written at once.
+func (d *Dialer) SetLoss(addr string, share float64) {
+	d.link(addr).shape().path.change(func(p *path) { p.loss = share })
 }
 
 // CutAfterWrite lets n more bytes reach addr, and cuts the connection that
@@ -133,16 +191,7 @@ func (d *Dialer) CutRandomly(addr string, seed uint64, meanBytes int) {
 
 // Heal removes every fault of addr. Connections that were cut, silenced or
 // forgotten stay so.
-func (d *Dialer) Heal(addr string) {
-	l := d.link(addr)
-	l.latency.Store(0)
-	l.dropping.Store(false)
-	l.up.setRate(0)
-	l.down.setRate(0)
-	l.node.setRate(0)
-	l.writes.disarm()
-	l.reads.disarm()
-}
+func (d *Dialer) Heal(addr string) { d.link(addr).heal() }
 
 // Cuts returns how many connections to addr have been cut, so that a test can
 // check that its fault happened.
@@ -161,7 +210,10 @@ func (d *Dialer) link(addr string) *link {
 		d.links = map[string]*link{}
 	}
 	if d.links[addr] == nil {
-		d.links[addr] = &link{conns: map[*conn]struct{}{}}
+		d.links[addr] = &link{
+			conns: map[*conn]struct{}{}, maxClients: -1,
+			path: path{random: rand.New(rand.NewPCG(d.Seed, uint64(len(d.links))))},
+		}
 	}
 	return d.links[addr]
 }

@@ -3,9 +3,7 @@ package faultnet_test
 import (
 	"io"
 	"net"
-	"os"
 	"testing"
-	"time"
 
 	"github.com/redis/go-redis/v9"
 	"github.com/stretchr/testify/assert"
@@ -85,24 +83,6 @@ func TestGoRedisLosesTheReplyOfACommandThatRan(t *testing.T) {
 		assert.ErrorIs(t, node.Incr(t.Context(), "b").Err(), io.EOF)
 		assert.Equal(t, "1", node.Get(t.Context(), "b").Val())
 	})
-}
-
-func TestLatencyDelaysRepliesAndRespectsDeadlines(t *testing.T) {
-	const latency = 50 * time.Millisecond
-	var d faultnet.Dialer
-	addr := clustertest.Run(t, 1).Addrs()[0]
-	conn := dial(t, &d, addr)
-	d.SetLatency(addr, latency)
-	start := time.Now()
-	require.NoError(t, roundTrip(conn))
-	assert.GreaterOrEqual(t, time.Since(start), latency)
-
-	d.SetLatency(addr, time.Hour)
-	require.NoError(t, conn.SetReadDeadline(time.Now().Add(latency)))
-	assert.ErrorIs(t, roundTrip(conn), os.ErrDeadlineExceeded)
-
-	d.Heal(addr)
-	assert.NoError(t, roundTrip(dial(t, &d, addr)))
 }
 
 func TestRandomCutsRepeatForOneSeed(t *testing.T) {

@@ -12,6 +12,10 @@ const (
 
 	// packetSize is the fewest bytes that a turn is good for.
 	packetSize = 1460
+
+	// catchUp is how late a goroutine may come back for the rest of a transfer
+	// without losing bandwidth.
+	catchUp = 20 * time.Millisecond
 )
 
 // A pacer books the time of something that handles so many units a second. Each
@@ -27,24 +31,28 @@ type pacer struct {
 func (p *pacer) setRate(rate float64) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.rate, p.free = max(rate, 0), time.Now()
+	p.rate, p.free = max(rate, 0), latest(p.free, time.Now())
 }
 
-func (p *pacer) limited() bool {
+// clear ends the limit and the bookings.
+func (p *pacer) clear() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return p.rate > 0
+	p.rate, p.free = 0, time.Time{}
+}
+
+// within returns how many units pass in d.
+func (p *pacer) within(d time.Duration) int {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.rate == 0 && d > 0 {
+		return math.MaxInt
+	}
+	return int(p.rate * d.Seconds())
 }
 
 // turn returns how many units one booking may have, which is no less than least.
-func (p *pacer) turn(least int) int {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.rate == 0 {
-		return math.MaxInt
-	}
-	return max(least, int(p.rate*turnLength.Seconds()))
-}
+func (p *pacer) turn(least int) int { return max(least, p.within(turnLength)) }
 
 // reserve books units that have been ready since the given time, and returns
 // when they are through.
@@ -52,8 +60,19 @@ func (p *pacer) reserve(units int, since time.Time) time.Time {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.rate == 0 || units == 0 {
-		return since
+		return latest(p.free, since)
 	}
 	p.free = latest(p.free, since).Add(time.Duration(float64(units) / p.rate * float64(time.Second)))
+	return p.free
+}
+
+// occupy is reserve for a length of time.
+func (p *pacer) occupy(d time.Duration, since time.Time) time.Time {
+	if d <= 0 {
+		return since
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.free = latest(p.free, since).Add(d)
 	return p.free
 }

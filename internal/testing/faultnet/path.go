@@ -1,0 +1,45 @@
+package faultnet
+
+import (
+	"math/rand/v2"
+	"sync"
+	"time"
+)
+
+// minRetransmit is the least time that Linux waits before it sends a packet again.
+const minRetransmit = 200 * time.Millisecond
+
+// A path is the distance between the client and one address.
+type path struct {
+	mu              sync.Mutex
+	latency, jitter time.Duration // of a round trip
+	loss            float64
+	random          *rand.Rand
+}
+
+func (p *path) change(f func(*path)) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	f(p)
+}
+
+// oneWay draws the time that a packet takes.
+func (p *path) oneWay() time.Duration {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	delay := p.latency / 2
+	if p.jitter > 1 {
+		delay += time.Duration(p.random.Int64N(int64(p.jitter / 2)))
+	}
+	if p.loss > 0 && p.random.Float64() < p.loss {
+		delay += p.latency + minRetransmit
+	}
+	return delay
+}
+
+// longest returns the longest round trip in which nothing is lost.
+func (p *path) longest() time.Duration {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.latency + p.jitter
+}
