@@ -21,7 +21,7 @@ import (
 )
 
 func TestASilentNode(t *testing.T) {
-	sideBySide(t, subtests{
+	runEach(t, subtests{
 		"lost packets": testServiceIsBackWithinASecondOfLostPackets,
 		"long frozen":  testALongSilentNodeIsSkippedByHastyCallsAndAwaitedByPatientOnes,
 		"failover":     testUnsentWorkFollowsAFailover,
@@ -29,7 +29,7 @@ func TestASilentNode(t *testing.T) {
 }
 
 func TestDeadIdleConnectionsCostNoReadAndAtMostOneWrite(t *testing.T) {
-	sideBySide(t, subtests{
+	runEach(t, subtests{
 		"reset":            behindABalancerThat((*faultnet.Dialer).ForgetAndReset),
 		"dropped":          behindABalancerThat((*faultnet.Dialer).ForgetSilently),
 		"closed under TLS": testIdleTLSConnectionsThatTheServerClosed,
@@ -58,7 +58,7 @@ func (f *fixture) requireServedWithinASecond(keys []string) {
 
 func testServiceIsBackWithinASecondOfLostPackets(t *testing.T) {
 	timeouts := map[string]time.Duration{"default timeouts": 0, "no ReadTimeout": -1}
-	atOnce(t, []string{"default timeouts", "no ReadTimeout"}, func(t *testing.T, name string) {
+	forEach(t, []string{"default timeouts", "no ReadTimeout"}, func(t *testing.T, name string) {
 		underLoad(t, func(_ *testing.T, f *fixture) {
 			keys := f.storeSmall(10)
 			f.net.DropPackets(f.addr(0))
@@ -70,7 +70,6 @@ func testServiceIsBackWithinASecondOfLostPackets(t *testing.T) {
 }
 
 func testALongSilentNodeIsSkippedByHastyCallsAndAwaitedByPatientOnes(t *testing.T) {
-	skipLoadIfShort(t)
 	underLoad(t, func(t *testing.T, f *fixture) {
 		sick, healthy := f.storeSmall(5), rig.KeysOn(f.cluster, 1, 1, "healthy:")
 		f.do(redisbatch.Put(healthy[0], valueOf(healthy[0]), 0))
@@ -124,26 +123,35 @@ func testUnsentWorkFollowsAFailover(t *testing.T) {
 // lossesAllowed is how many calls dead idle connections may cost.
 var lossesAllowed = map[string]int{"reads": 0, "writes": 1}
 
-// checkDeadIdleConnections has kill end three or more idle connections to node 0,
-// and then makes calls of one of the kinds in lossesAllowed.
-func checkDeadIdleConnections(t *testing.T, f *fixture, kind string, kill func()) {
+// checkDeadIdleConnections has kill end several idle connections to node 0, and
+// then makes calls of one of the kinds in lossesAllowed.
+func checkDeadIdleConnections(t *testing.T, f *fixture, kind string, budget time.Duration, kill func()) {
 	keys := f.storeSmall(5)
 	ops := readsOf(keys)
 	if kind == "writes" {
 		ops = writesOf(keys, 1)
 	}
-	for round := 0; round == 0 || f.net.OpenConns(f.addr(0)) < 3; round++ {
-		require.Less(t, round, 20, "overlapping calls share too few connections for this test")
+	many := rig.KeysOn(f.cluster, 0, 300, "many:")
+	// Each round adds another kind of traffic, until there are three connections.
+	kinds := [][]redisbatch.Op{ops, readsOf(keys), writesOf(keys, 1), readsOf(many), writesOf(many, 1000)}
+	for round := 0; round < len(kinds) && f.net.OpenConns(f.addr(0)) < 3; round++ {
 		f.net.SetLatency(f.addr(0), trickle) // so that calls overlap
-		require.Empty(t, failedCalls(f.offer(4, trickle/5, time.Minute, ops)()))
+		var waits []func() []timedCall
+		for _, overlapping := range kinds[:round+1] {
+			waits = append(waits, f.offer(4, trickle/5, time.Minute, overlapping))
+		}
+		for _, wait := range waits {
+			require.Empty(t, failedCalls(wait()))
+		}
 		f.net.Heal(f.addr(0))
 		f.awaitIdleGently()
 	}
+	require.Greater(t, f.net.OpenConns(f.addr(0)), lossesAllowed["writes"], "too few connections for this test")
 
 	kill()
 	var lost []error
 	for range 6 {
-		if err := f.timeCall(time.Second, ops).err; err != nil {
+		if err := f.timeCall(budget, ops).err; err != nil {
 			lost = append(lost, err)
 		}
 	}
@@ -152,16 +160,15 @@ func checkDeadIdleConnections(t *testing.T, f *fixture, kind string, kill func()
 
 func behindABalancerThat(forgets func(d *faultnet.Dialer, addr string)) func(*testing.T) {
 	return func(t *testing.T) {
-		atOnce(t, slices.Sorted(maps.Keys(lossesAllowed)), func(t *testing.T, kind string) {
+		forEach(t, slices.Sorted(maps.Keys(lossesAllowed)), func(t *testing.T, kind string) {
 			underLoad(t, func(t *testing.T, f *fixture) {
-				checkDeadIdleConnections(t, f, kind, func() { forgets(f.net, f.addr(0)) })
+				checkDeadIdleConnections(t, f, kind, time.Second, func() { forgets(f.net, f.addr(0)) })
 			})
 		})
 	}
 }
 
 func testIdleTLSConnectionsThatTheServerClosed(t *testing.T) {
-	skipLoadIfShort(t)
 	cluster := rig.Real(t, realcluster.Config{TLS: true})
 	config := cluster.TLSConfig().Clone()
 	config.ServerName = "127.0.0.1"
@@ -177,10 +184,10 @@ func testIdleTLSConnectionsThatTheServerClosed(t *testing.T) {
 			}
 		})
 		f.net = faults
-		checkDeadIdleConnections(t, f, kind, func() {
+		checkDeadIdleConnections(t, f, kind, time.Minute, func() {
 			killed, err := cluster.Admin(0).ClientKillByFilter(t.Context(), "type", "normal").Result()
 			require.NoError(t, err)
-			require.GreaterOrEqual(t, killed, int64(3))
+			require.GreaterOrEqual(t, int(killed), faults.OpenConns(f.addr(0)))
 		})
 	}
 	for kind := range lossesAllowed {

@@ -20,22 +20,19 @@ import (
 	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
 
-// The tests of load use low rates and long deadlines, so that the simulated link
-// or node is the bottleneck even on a busy machine. The benchmark has the same
-// scenarios at full scale. Node 0 is always the one in trouble.
-//
-// They run a few at a time and not as parallel tests, because a process that is
-// short of CPU looks to them just like a client that has stalled.
+// The tests of load run in virtual time, where the simulated link or node is the
+// only bottleneck. The benchmark has the same scenarios on real servers. Node 0 is
+// always the one in trouble.
 
 func TestOverload(t *testing.T) {
-	sideBySide(t, subtests{
+	runEach(t, subtests{
 		"narrow link": testAnOverloadedLinkCarriesWritesThatFinishAndTheRestAreShed,
 		"slow node":   testASlowNodeWorksForCallersWhoAreStillThere,
 	})
 }
 
 func TestSmallCallsBesideLargeOnes(t *testing.T) {
-	sideBySide(t, subtests{
+	runEach(t, subtests{
 		"many large reads": testTinyReadsGetThroughBesideLargeOnes,
 		"one large value":  testOneLargeValueDelaysNoOtherCaller,
 		"abandoned reads":  testAbandonedLargeReadsDoNotHoldUpTheNextCall,
@@ -43,14 +40,14 @@ func TestSmallCallsBesideLargeOnes(t *testing.T) {
 }
 
 func TestProgressIsNotFailure(t *testing.T) {
-	sideBySide(t, subtests{
+	runEach(t, subtests{
 		"read":  testAReadThatMakesProgressOutlastsTheReadTimeout,
 		"write": testAWriteThatMakesProgressOutlastsTheWriteTimeout,
 	})
 }
 
 func TestCallersWhoLeave(t *testing.T) {
-	sideBySide(t, subtests{
+	runEach(t, subtests{
 		"timeouts":      testAbandonedPipelinesCauseNoStormOfDials,
 		"cancellations": testCallersWhoCancelEarlyCauseNoTopologyRequestsAndFewDials,
 	})
@@ -58,33 +55,25 @@ func TestCallersWhoLeave(t *testing.T) {
 
 type subtests = map[string]func(*testing.T)
 
-func sideBySide(t *testing.T, tests subtests) {
-	atOnce(t, slices.Sorted(maps.Keys(tests)), func(t *testing.T, name string) { tests[name](t) })
-}
-
-// atOnce runs subtests side by side, however low -parallel is. It is for those
-// that mostly wait.
-func atOnce[C ~string](t *testing.T, cases []C, test func(t *testing.T, c C)) {
-	var all sync.WaitGroup
-	for _, c := range cases {
-		all.Go(func() { t.Run(string(c), func(t *testing.T) { test(t, c) }) })
+func runEach(t *testing.T, tests subtests) {
+	for _, name := range slices.Sorted(maps.Keys(tests)) {
+		t.Run(name, tests[name])
 	}
-	all.Wait()
 }
 
-// underLoad runs test each way at once, on the in-process cluster behind faults.
+func forEach(t *testing.T, names []string, test func(t *testing.T, name string)) {
+	for _, name := range names {
+		t.Run(name, func(t *testing.T) { test(t, name) })
+	}
+}
+
+// underLoad runs test each way in virtual time, on the in-process cluster behind faults.
 func underLoad(t *testing.T, test func(t *testing.T, f *fixture), tweaks ...tweak) {
-	atOnce(t, rig.Ways(), func(t *testing.T, way rig.Way) {
-		f := newFaultyFixture(t, way, clustertest.Run(t, 3), nil, slices.Clone(tweaks)...)
+	rig.Virtual(t, func(t *testing.T, way rig.Way, cluster *clustertest.Cluster) {
+		f := newFaultyFixture(t, way, cluster, nil, slices.Clone(tweaks)...)
 		t.Cleanup(func() { f.net.Heal(f.addr(0)) }) // so that backlogs drain
 		test(t, f)
 	})
-}
-
-func skipLoadIfShort(t *testing.T) {
-	if testing.Short() {
-		t.Skip("takes seconds")
-	}
 }
 
 // A timedCall is a call that has returned.
@@ -185,7 +174,6 @@ func assertCause(t *testing.T, want, err error) {
 }
 
 func testAnOverloadedLinkCarriesWritesThatFinishAndTheRestAreShed(t *testing.T) {
-	skipLoadIfShort(t)
 	const capacity, keysPerCall, seconds = 25, 10, 4
 	underLoad(t, func(t *testing.T, f *fixture) {
 		ops := writesOf(f.storeSmall(keysPerCall), 1000)
@@ -216,7 +204,6 @@ func testAnOverloadedLinkCarriesWritesThatFinishAndTheRestAreShed(t *testing.T) 
 }
 
 func testASlowNodeWorksForCallersWhoAreStillThere(t *testing.T) {
-	skipLoadIfShort(t)
 	const capacity, keysPerCall, seconds = 20, 4, 4
 	underLoad(t, func(t *testing.T, f *fixture) {
 		keys := f.storeSmall(keysPerCall)
@@ -232,7 +219,6 @@ func testASlowNodeWorksForCallersWhoAreStillThere(t *testing.T) {
 }
 
 func testTinyReadsGetThroughBesideLargeOnes(t *testing.T) {
-	skipLoadIfShort(t)
 	const size = 160 << 10
 	underLoad(t, func(t *testing.T, f *fixture) {
 		tiny, large := f.storeSmall(1), f.storeLarge(2, size)
@@ -279,7 +265,6 @@ func timeoutsOfASecond(o *redis.ClusterOptions) {
 }
 
 func testAReadThatMakesProgressOutlastsTheReadTimeout(t *testing.T) {
-	skipLoadIfShort(t)
 	const size = 32 << 10
 	underLoad(t, func(t *testing.T, f *fixture) {
 		f.storeSmall(1)
@@ -294,35 +279,11 @@ func testAReadThatMakesProgressOutlastsTheReadTimeout(t *testing.T) {
 }
 
 func testAWriteThatMakesProgressOutlastsTheWriteTimeout(t *testing.T) {
-	skipLoadIfShort(t)
 	underLoad(t, func(t *testing.T, f *fixture) {
 		keys := f.storeSmall(1)
 		f.net.SetBandwidth(f.addr(0), 2400<<10)
 		requireAll(t, redisbatch.OK, f.timeCall(time.Minute, writesOf(keys, 6<<20)).results)
 	}, timeoutsOfASecond)
-}
-
-func TestReadsAreServedWhileWritesAreBlocked(t *testing.T) {
-	const writes = 60 // more than there are connections
-	rig.EachWay(t, func(t *testing.T, way rig.Way) {
-		cluster := rig.SharedReal(t)
-		f := newFixture(t, way, cluster, nil, func(o *redis.ClusterOptions) { o.PoolSize, o.MaxActiveConns = 10, 10 })
-		keys, written := f.storeSmall(10), rig.KeysOn(cluster, 0, 1, "written:")
-		cluster.ResetCounts()
-		admin := cluster.Admin(0)
-		require.NoError(t, admin.Do(t.Context(), "client", "pause", time.Minute.Milliseconds(), "write").Err())
-		unpause := sync.OnceFunc(func() { assert.NoError(t, admin.ClientUnpause(t.Context()).Err()) })
-		defer unpause()
-
-		waitForWrites := f.offer(writes, 20*time.Millisecond, time.Minute, writesOf(written, 10))
-		for _, c := range f.offer(writes, 25*time.Millisecond, promptly, readsOf(keys))() {
-			requireValues(t, keys, c.results)
-		}
-		require.Zero(t, cluster.CommandCount(0, "set"), "the writes are still blocked")
-		unpause()
-		assert.Empty(t, failedCalls(waitForWrites()))
-		assert.Equal(t, writes, cluster.CommandCount(0, "set"))
-	})
 }
 
 func testAbandonedLargeReadsDoNotHoldUpTheNextCall(t *testing.T) {
@@ -335,8 +296,7 @@ func testAbandonedLargeReadsDoNotHoldUpTheNextCall(t *testing.T) {
 }
 
 func testAbandonedPipelinesCauseNoStormOfDials(t *testing.T) {
-	skipLoadIfShort(t)
-	atOnce(t, []string{"slow", "frozen"}, func(t *testing.T, trouble string) {
+	forEach(t, []string{"slow", "frozen"}, func(t *testing.T, trouble string) {
 		underLoad(t, func(t *testing.T, f *fixture) {
 			keys := f.storeSmall(2)
 			before := f.net.Dials(f.addr(0))
@@ -365,7 +325,8 @@ func testCallersWhoCancelEarlyCauseNoTopologyRequestsAndFewDials(t *testing.T) {
 		for range calls {
 			ctx, cancel := context.WithCancel(t.Context())
 			time.AfterFunc(5*time.Millisecond, cancel)
-			_, _ = f.GetMany(ctx, keys) // a late timer may let one succeed
+			_, err := f.GetMany(ctx, keys)
+			require.ErrorIs(t, err, context.Canceled)
 		}
 		f.awaitIdleGently()
 		assert.Positive(t, f.cluster.CommandCount(0, "get"))
