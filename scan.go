@@ -1,7 +1,6 @@
 package redisbatch
 
 import (
-	"cmp"
 	"context"
 	"iter"
 	"time"
@@ -13,17 +12,17 @@ import (
 type ScanOptions struct {
 	Match string // a glob pattern, as SCAN takes it
 	Type  string // such as "string" or "hash", as TYPE names it
-	Count int    // about how many keys a server looks at for one page; default 1,000
+	Count int    // about how many keys a server looks at for one page; default 1,000, or more on over 120 nodes
 }
 
-// Scan yields pages of keys from the primaries. Every key that exists from the
-// scan's start to its end is yielded at least once, through resharding, failover
-// and restarts, or else the last thing yielded is an error. A key may be yielded
-// twice, and one that is created or deleted meanwhile may or may not be.
+// Scan yields pages of keys from all primaries at once. Every key that exists from
+// the scan's start to its end is yielded at least once, through resharding,
+// failover and restarts, or else the last thing yielded is an error. A key may be
+// yielded twice, and one that is created or deleted meanwhile may or may not be.
 //
-// No page is empty, and the caller may keep it. Scan works only while the caller
-// waits for a page, so the loop may take its time, use the Client or stop early.
-// It waits 5 s for a node that is down, or 30 s if the node has a replica.
+// No page is empty, and the caller may keep it. Scan reads two pages ahead on each
+// primary, and then waits, so the loop may take its time, use the Client or stop
+// early. It waits 5 s for a node that is down, or 30 s if the node has a replica.
 func (c *Client) Scan(ctx context.Context, opts ScanOptions) iter.Seq2[[]string, error] {
 	return func(yield func([]string, error) bool) {
 		if err := c.walk(ctx, opts, func(keys []string) bool { return yield(keys, nil) }); err != nil {
@@ -40,7 +39,7 @@ func (c *Client) walk(ctx context.Context, opts ScanOptions, yield func(keys []s
 		return err
 	}
 	err := scan.Walk(ctx, scan.Config{
-		Table: c.table, Match: opts.Match, Type: opts.Type, Count: cmp.Or(opts.Count, 1000),
+		Table: c.table, Match: opts.Match, Type: opts.Type, Count: opts.Count,
 		SlotOf: Slot, TypesOf: c.typesOf, ErrUnsettled: ErrMoved, ErrOneNode: errClusterNode,
 	}, yield)
 	if err != nil {

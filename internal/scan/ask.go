@@ -5,6 +5,8 @@ import (
 	"errors"
 	"slices"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/redis/go-redis/v9"
@@ -29,30 +31,35 @@ var errElsewhere = errors.New("the slots are on another node")
 
 var infoCommand = []string{"info", "server"}
 
-// isClustered reports whether the node at addr has a view of its own slots.
-func (w *walk) isClustered(ctx context.Context, addr string, slots topology.SlotSet) (bool, error) {
-	if clustered, known := w.clustered[addr]; known {
-		return clustered, nil
+// An asker sends a walk's commands, and waits for nodes that are down. It is safe
+// for concurrent use.
+type asker struct {
+	table      *topology.Table
+	errOneNode error
+
+	clustered   sync.Map              // a bool by address, for the nodes that have said
+	lastFailure atomic.Pointer[error] // of a node, in this round
+}
+
+// isClustered reports whether the node at addr is a cluster node.
+func (a *asker) isClustered(ctx context.Context, addr string, slots topology.SlotSet) (bool, error) {
+	if clustered, known := a.clustered.Load(addr); known {
+		return clustered == true, nil
 	}
-	replies, err := w.ask(ctx, addr, slots, nil)
+	replies, err := a.ask(ctx, addr, slots, nil)
 	if err != nil {
 		return false, err
 	}
-	switch infoField(replies[0], "_mode:") { // Valkey has server_mode for redis_mode.
-	case "cluster":
-		w.clustered[addr] = true
-	case "":
-		w.clustered[addr] = !w.Table.Single()
-	default:
-		w.clustered[addr] = false
-	}
-	return w.clustered[addr], nil
+	mode := infoField(replies[0], "_mode:") // Valkey has server_mode for redis_mode.
+	clustered := mode == "cluster" || mode == "" && !a.table.Single()
+	a.clustered.Store(addr, clustered)
+	return clustered, nil
 }
 
 // look runs command, if there is one, and returns its reply and the node's view at
 // the same moment. slots are those that the node is wanted for.
-func (w *walk) look(ctx context.Context, addr string, slots topology.SlotSet, command []string) (*view, []resp.Value, error) {
-	clustered, err := w.isClustered(ctx, addr, slots)
+func (a *asker) look(ctx context.Context, addr string, slots topology.SlotSet, command []string) (*view, []resp.Value, error) {
+	clustered, err := a.isClustered(ctx, addr, slots)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -63,40 +70,38 @@ func (w *walk) look(ctx context.Context, addr string, slots topology.SlotSet, co
 	if command != nil {
 		commands = append(commands, command)
 	}
-	replies, err := w.ask(ctx, addr, slots, commands)
+	replies, err := a.ask(ctx, addr, slots, commands)
 	if err != nil {
 		return nil, nil, err
 	}
 	v := standaloneView()
 	if clustered {
-		members, err := topology.ParseMembers(string(replies[1][0].Data), addr)
-		if err != nil {
+		if v, err = parseView(replies[1][0].Data, addr); err != nil {
 			return nil, nil, &topology.Error{Addr: addr, Err: err}
 		}
-		v = clusterView(members)
 	}
-	if w.Table.Single() && v.owned != topology.AllSlots() {
-		return nil, nil, &topology.Error{Addr: addr, Err: w.ErrOneNode}
+	if a.table.Single() && v.owned != topology.AllSlots() {
+		return nil, nil, &topology.Error{Addr: addr, Err: a.errOneNode}
 	}
 	v.runID = infoField(replies[0], "run_id:")
 	return v, replies[len(replies)-1], nil
 }
 
 // ask is exchange, tried again for as long as the node may come back.
-func (w *walk) ask(ctx context.Context, addr string, slots topology.SlotSet, commands [][]string) ([][]resp.Value, error) {
+func (a *asker) ask(ctx context.Context, addr string, slots topology.SlotSet, commands [][]string) ([][]resp.Value, error) {
 	start, patience := time.Now(), shortPatience
 	for {
-		replies, err := w.exchange(ctx, addr, commands)
+		replies, err := a.exchange(ctx, addr, commands)
 		refusal, answered := errors.AsType[redis.Error](err)
 		if err == nil || ctx.Err() != nil || errors.Is(err, redis.ErrClosed) || answered && !errorreply.Transient(refusal.Error()) {
 			return replies, err
 		}
-		w.lastFailure = err
-		layout, refreshErr := w.refresh(ctx)
+		a.lastFailure.Store(&err)
+		layout, refreshErr := a.refresh(ctx)
 		if refreshErr != nil {
 			return nil, errors.Join(refreshErr, err)
 		}
-		if !w.ownsAny(addr, slots) {
+		if !a.ownsAny(addr, slots) {
 			return nil, errElsewhere
 		}
 		if answered || hasReplica(layout, addr) {
@@ -110,14 +115,14 @@ func (w *walk) ask(ctx context.Context, addr string, slots topology.SlotSet, com
 
 // exchange returns the replies to INFO and to commands, which run as one
 // transaction. They share a connection, so one process answers them all.
-func (w *walk) exchange(ctx context.Context, addr string, commands [][]string) ([][]resp.Value, error) {
+func (a *asker) exchange(ctx context.Context, addr string, commands [][]string) ([][]resp.Value, error) {
 	ctx, cancel := context.WithTimeout(ctx, longPatience) // The client may have no read timeout.
 	defer cancel()
 	pipeline := slices.Concat([][]string{infoCommand}, commands)
 	if len(commands) > 1 {
 		pipeline = slices.Concat([][]string{infoCommand, {"multi"}}, commands, [][]string{{"exec"}})
 	}
-	replies, err := w.Table.Node(addr).Ask(ctx, pipeline...)
+	replies, err := a.table.Node(addr).Ask(ctx, pipeline...)
 	if err == nil {
 		err = firstError(addr, replies)
 	}
@@ -131,8 +136,8 @@ func (w *walk) exchange(ctx context.Context, addr string, commands [][]string) (
 	return replies, firstError(addr, replies)
 }
 
-// firstError lets a server off that lacks INFO, whose reply comes first, but not one
-// that forbids it.
+// firstError returns the first error reply. The first reply is INFO's: a server may
+// lack that command, but must not forbid it.
 func firstError(addr string, replies [][]resp.Value) error {
 	for i, reply := range replies {
 		if reply[0].Kind != resp.Error {
@@ -154,18 +159,26 @@ func infoField(reply []resp.Value, name string) string {
 
 // refresh pauses, and then updates the table. It fails only if the walk must end:
 // without a new layout, the old table is still worth a try.
-func (w *walk) refresh(ctx context.Context) (topology.Layout, error) {
+func (a *asker) refresh(ctx context.Context) (topology.Layout, error) {
 	select {
 	case <-time.After(retryPause):
 	case <-ctx.Done():
 	}
-	layout, _ := w.Table.Refresh(ctx)
+	layout, _ := a.table.Refresh(ctx)
 	return layout, ctx.Err()
 }
 
-func (w *walk) ownsAny(addr string, slots topology.SlotSet) bool {
+// ownerOf returns the address that the table has for slot, or "".
+func (a *asker) ownerOf(slot int) string {
+	if owner := a.table.Owner(uint16(slot)); owner != nil {
+		return owner.Addr
+	}
+	return ""
+}
+
+func (a *asker) ownsAny(addr string, slots topology.SlotSet) bool {
 	for slot := range slots.All() {
-		if w.ownerOf(slot) == addr {
+		if a.ownerOf(slot) == addr {
 			return true
 		}
 	}

@@ -1,6 +1,7 @@
 package scan
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -10,8 +11,15 @@ import (
 	"github.com/redisbatch/redisbatch/internal/topology"
 )
 
-// maxListed bounds the keys of one listing, and so a walk's memory.
-const maxListed = 20_000
+const (
+	// maxListed bounds the keys of one listing, and so its memory.
+	maxListed = 20_000
+
+	// A page is of defaultCount keys. Each comes with a view, which grows with the
+	// cluster, so in a large one the pages grow too: a key pays for viewBytesPerKey
+	// at most.
+	defaultCount, viewBytesPerKey = 1000, 16
+)
 
 var errTooLarge = errors.New("the slot has too many keys to list")
 
@@ -33,37 +41,49 @@ func (s *sighting) add(v *view, holds func(*view) topology.SlotSet) {
 	s.last, s.held, s.whole = v, s.held.And(holds(v)), s.whole.And(v.whole)
 }
 
-// scan is a pass by SCAN. It yields as it goes.
-func (w *walk) scan(ctx context.Context, addr string, slots topology.SlotSet, holds func(*view) topology.SlotSet) (sighting, error) {
-	seen := sighting{held: slots, whole: slots}
-	for cursor := "0"; ; {
-		v, reply, err := w.look(ctx, addr, seen.held, w.scanCommand(cursor))
-		if err != nil {
-			return sighting{}, err
-		}
-		restarted := seen.last != nil && seen.last.runID != v.runID
-		seen.add(v, holds)
-		if restarted { // The cursor was another process's, which orders its keys differently.
-			cursor = "0"
-			continue
-		}
-		fields := resp.Elements(reply)
-		if len(fields) != 2 || fields[1][0].Kind != resp.List {
-			return sighting{}, &topology.Error{Addr: addr, Err: resp.ErrProtocol}
-		}
-		keys := slices.DeleteFunc(texts(fields[1]), func(key string) bool { return !seen.held.Has(w.SlotOf(key)) })
-		if err := w.emit(ctx, keys); err != nil {
-			return sighting{}, err
-		}
-		cursor = string(fields[0][0].Data)
-		if cursor == "0" || seen.held.IsEmpty() {
-			return seen, nil
+// scanTo returns a pass by SCAN, which gives its pages to emit as it goes. It
+// changes nothing in w, so several may run at once.
+//
+// A page is emitted only when the next has been read. On some servers a cursor names
+// the page's last key, and deleting that key makes the next page skip one.
+func (w *walk) scanTo(emit func(ctx context.Context, keys []string) error) pass {
+	return func(ctx context.Context, addr string, slots topology.SlotSet, holds func(*view) topology.SlotSet) (sighting, error) {
+		seen := sighting{held: slots, whole: slots}
+		var page []string
+		for cursor := "0"; ; {
+			v, reply, err := w.nodes.look(ctx, addr, seen.held, w.scanCommand(cursor, seen.last))
+			if err != nil {
+				return sighting{}, err
+			}
+			restarted := seen.last != nil && seen.last.runID != v.runID
+			seen.add(v, holds)
+			if restarted { // The cursor was another process's, which orders its keys differently.
+				cursor = "0"
+				continue
+			}
+			fields := resp.Elements(reply)
+			if len(fields) != 2 || fields[1][0].Kind != resp.List {
+				return sighting{}, &topology.Error{Addr: addr, Err: resp.ErrProtocol}
+			}
+			if err := emit(ctx, page); err != nil {
+				return sighting{}, err
+			}
+			page = slices.DeleteFunc(texts(fields[1]), func(key string) bool { return !seen.held.Has(w.SlotOf(key)) })
+			if cursor = string(fields[0][0].Data); cursor == "0" || seen.held.IsEmpty() {
+				return seen, emit(ctx, page)
+			}
 		}
 	}
 }
 
-func (w *walk) scanCommand(cursor string) []string {
-	command := []string{"scan", cursor, "count", strconv.Itoa(w.Count)}
+// scanCommand returns the SCAN for a page. last is the view that came with the
+// previous page, or nil.
+func (w *walk) scanCommand(cursor string, last *view) []string {
+	count := cmp.Or(w.Count, defaultCount)
+	if w.Count == 0 && last != nil {
+		count = max(count, len(last.text)/viewBytesPerKey)
+	}
+	command := []string{"scan", cursor, "count", strconv.Itoa(count)}
 	if w.Match != "" {
 		command = append(command, "match", w.Match)
 	}
@@ -75,7 +95,7 @@ func (w *walk) scanCommand(cursor string) []string {
 
 // list is a pass over one slot by CLUSTER GETKEYSINSLOT. It adds to w.listed.
 func (w *walk) list(ctx context.Context, addr string, slots topology.SlotSet, holds func(*view) topology.SlotSet) (sighting, error) {
-	v, reply, err := w.look(ctx, addr, slots, []string{"cluster", "getkeysinslot", strconv.Itoa(slots.First()), strconv.Itoa(maxListed + 1)})
+	v, reply, err := w.nodes.look(ctx, addr, slots, []string{"cluster", "getkeysinslot", strconv.Itoa(slots.First()), strconv.Itoa(maxListed + 1)})
 	switch {
 	case err != nil:
 		return sighting{}, err

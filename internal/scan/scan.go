@@ -15,28 +15,25 @@
 // with CLUSTER GETKEYSINSLOT, a pass of one page, which even a slot that never rests
 // cannot escape for long. Only a slot that is too large for that is scanned again.
 //
-// A walk runs on its caller's goroutine, and holds one page or one listing at a time.
+// The passes over whole primaries run at once, each on a goroutine that holds two
+// pages at most. Listings, and all of Config's and the caller's functions but SlotOf,
+// run on the caller's goroutine.
 package scan
 
 import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
-	"strconv"
-	"strings"
+	"sync"
 	"time"
 
 	"github.com/redisbatch/redisbatch/internal/topology"
 )
 
 const (
-	// A primary with more pending slots than maxListings is scanned, but only
-	// maxPasses times, in case its slots keep moving.
-	maxListings, maxPasses = 256, 2
-
-	// maxHops bounds how often one round follows a slot to its next owner.
-	maxHops = 8
+	// A primary is scanned if more than one in scanShare of its slots is pending, but
+	// only maxPasses times, in case they keep moving. Otherwise they are listed.
+	scanShare, maxPasses = 16, 2
 
 	// minRounds is how many rounds in a row may finish no slot, however long they take.
 	minRounds = 5
@@ -49,7 +46,7 @@ var errStopped = errors.New("the caller stopped the scan")
 type Config struct {
 	Table       *topology.Table // which is loaded
 	Match, Type string          // as SCAN takes them; "" for any
-	Count       int
+	Count       int             // 0 for the default
 
 	SlotOf  func(key string) int
 	TypesOf func(ctx context.Context, keys []string) ([]string, error) // as their primaries answer TYPE
@@ -58,21 +55,24 @@ type Config struct {
 	ErrOneNode   error // for a table of one server that is a cluster's node
 }
 
+// A walk is changed only by its caller's goroutine.
 type walk struct {
 	Config
+	nodes *asker
 	yield func(keys []string) bool
 
-	pending     topology.SlotSet
-	passes      map[string]int  // by address
-	clustered   map[string]bool // by address, for the nodes that have said
-	listed      []string        // the keys of the slot that is being listed
-	lastFailure error           // of a node, in this round
+	pending topology.SlotSet
+	passes  map[string]int // by address
+	listed  []string       // the keys of the slot that is being listed
 }
 
 // Walk calls yield with pages of keys, none of them empty, until yield returns
 // false. If it gets to the end and returns nil, it has missed no key.
 func Walk(ctx context.Context, cfg Config, yield func(keys []string) bool) error {
-	w := &walk{Config: cfg, yield: yield, pending: topology.AllSlots(), passes: map[string]int{}, clustered: map[string]bool{}}
+	w := &walk{
+		Config: cfg, nodes: &asker{table: cfg.Table, errOneNode: cfg.ErrOneNode}, yield: yield,
+		pending: topology.AllSlots(), passes: map[string]int{},
+	}
 	if err := w.run(ctx); !errors.Is(err, errStopped) {
 		return err
 	}
@@ -91,9 +91,9 @@ func (w *walk) run(ctx context.Context) error {
 			fruitless, progressAt = 0, time.Now()
 		}
 		if fruitless >= minRounds && time.Since(progressAt) > longPatience {
-			return errors.Join(fmt.Errorf("%w: the scan could not cover %d slots", w.ErrUnsettled, w.pending.Count()), w.lastFailure)
+			return errors.Join(fmt.Errorf("%w: the scan could not cover %d slots", w.ErrUnsettled, w.pending.Count()), *w.nodes.lastFailure.Load())
 		}
-		if _, err := w.refresh(ctx); err != nil {
+		if _, err := w.nodes.refresh(ctx); err != nil {
 			return err
 		}
 	}
@@ -101,142 +101,72 @@ func (w *walk) run(ctx context.Context) error {
 
 // round gives each pending slot one more chance, at the primary that the table names.
 func (w *walk) round(ctx context.Context) error {
-	w.lastFailure = nil
-	for addr, slots := range groupSlots(w.pending, w.ownerOf) {
-		if err := w.visit(ctx, addr, *slots); err != nil && !errors.Is(err, errElsewhere) {
+	w.nodes.lastFailure.Store(new(error))
+	toScan, toList := map[string]topology.SlotSet{}, map[string]topology.SlotSet{}
+	for addr, owned := range groupSlots(topology.AllSlots(), w.nodes.ownerOf) {
+		slots := owned.And(w.pending)
+		clustered, _ := w.nodes.clustered.Load(addr)
+		switch {
+		case slots.IsEmpty():
+		case clustered != true || slots.Count() > owned.Count()/scanShare && w.passes[addr] < maxPasses:
+			toScan[addr] = slots
+			w.passes[addr]++
+		default:
+			toList[addr] = slots
+		}
+	}
+	// The listings come first, while the table is fresh.
+	for addr, slots := range toList {
+		if err := w.listEach(ctx, addr, slots); err != nil && !errors.Is(err, errElsewhere) {
 			return err
+		}
+	}
+	return w.scanAtOnce(ctx, toScan)
+}
+
+// scanAtOnce makes a pass over each of several primaries, and yields their pages
+// as they come. It leaves no goroutine behind.
+func (w *walk) scanAtOnce(ctx context.Context, shares map[string]topology.SlotSet) error {
+	var passes sync.WaitGroup
+	defer passes.Wait()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+
+	type outcome struct {
+		done topology.SlotSet
+		err  error
+	}
+	pages, outcomes := make(chan []string), make(chan *outcome, len(shares))
+	scan := w.scanTo(func(ctx context.Context, keys []string) error {
+		if len(keys) > 0 {
+			select {
+			case pages <- keys:
+			case <-ctx.Done():
+			}
+		}
+		return ctx.Err()
+	})
+	for addr, slots := range shares {
+		passes.Go(func() {
+			seen, err := scan(ctx, addr, slots, func(v *view) topology.SlotSet { return v.whole })
+			outcomes <- &outcome{seen.whole, err}
+		})
+	}
+	for running := len(shares); running > 0; {
+		select {
+		case keys := <-pages:
+			if err := w.emit(ctx, keys); err != nil {
+				return err
+			}
+		case o := <-outcomes:
+			if o.err != nil && !errors.Is(o.err, errElsewhere) {
+				return o.err
+			}
+			w.pending = w.pending.Minus(o.done)
+			running--
 		}
 	}
 	return nil
-}
-
-// ownerOf returns the address that the table has for slot, or "".
-func (w *walk) ownerOf(slot int) string {
-	if owner := w.Table.Owner(uint16(slot)); owner != nil {
-		return owner.Addr
-	}
-	return ""
-}
-
-func (w *walk) visit(ctx context.Context, addr string, slots topology.SlotSet) error {
-	clustered, err := w.isClustered(ctx, addr, slots)
-	if err != nil {
-		return err
-	}
-	if !clustered || slots.Count() > maxListings && w.passes[addr] < maxPasses {
-		seen, err := w.scan(ctx, addr, slots, func(v *view) topology.SlotSet { return v.whole })
-		w.pending = w.pending.Minus(seen.whole)
-		w.passes[addr]++
-		return err
-	}
-
-	var large topology.SlotSet
-	for slot := range slots.All() {
-		if w.ownerOf(slot) != addr { // The node has failed over meanwhile.
-			continue
-		}
-		switch err := w.chase(ctx, addr, slot); {
-		case errors.Is(err, errTooLarge):
-			large.Add(slot)
-		case err != nil && !errors.Is(err, errElsewhere):
-			return err
-		}
-	}
-	if large.IsEmpty() {
-		return nil
-	}
-	_, err = w.cover(ctx, addr, large, w.scan)
-	return err
-}
-
-// chase lists one slot, and follows it if it has moved. It yields only afterwards,
-// so that a slow caller does not give the slot time to move again.
-func (w *walk) chase(ctx context.Context, addr string, slot int) error {
-	var only topology.SlotSet
-	only.Add(slot)
-	for hop := 0; hop < maxHops && addr != ""; hop++ {
-		w.listed = nil
-		last, err := w.cover(ctx, addr, only, w.list)
-		if err != nil {
-			return err
-		}
-		if !w.pending.Has(slot) {
-			return w.yieldListed(ctx)
-		}
-		addr = last.ownerOf(slot)
-	}
-	return nil
-}
-
-// cover applies both rules to the slots of the node at addr, and returns that
-// node's latest view.
-func (w *walk) cover(ctx context.Context, addr string, slots topology.SlotSet, read pass) (*view, error) {
-	source, err := read(ctx, addr, slots, func(v *view) topology.SlotSet { return v.owned })
-	if err != nil {
-		return nil, err
-	}
-	w.pending = w.pending.Minus(source.whole)
-	last := source.last
-	for targetAddr, moving := range groupSlots(source.held.Minus(source.whole), last.targetOf) {
-		target, err := read(ctx, targetAddr, *moving, func(v *view) topology.SlotSet { return v.arriving })
-		if errors.Is(err, errElsewhere) {
-			w.introduceTarget(ctx, moving.First())
-		}
-		if err != nil {
-			return nil, err
-		}
-		if last, _, err = w.look(ctx, addr, *moving, nil); err != nil {
-			return nil, err
-		}
-		w.pending = w.pending.Minus(target.whole)
-		if last.runID == source.first.runID && last.epoch == source.first.epoch {
-			w.pending = w.pending.Minus(target.held.And(last.owned))
-		}
-	}
-	return last, nil
-}
-
-// introduceTarget reads a missing key of a migrating slot, for the next round's sake.
-// go-redis cannot reach a Redis 6.2 primary without slots until an ASK has named it.
-func (w *walk) introduceTarget(ctx context.Context, slot int) {
-	for i := 0; ; i++ {
-		if key := "redisbatch:scan:" + strconv.Itoa(i); w.SlotOf(key) == slot {
-			_, _ = w.TypesOf(ctx, []string{key})
-			return
-		}
-	}
-}
-
-// yieldListed filters a listing as the server filters a SCAN.
-func (w *walk) yieldListed(ctx context.Context) error {
-	keys := w.listed
-	w.listed = nil
-	if w.Match != "" {
-		keys = slices.DeleteFunc(keys, func(key string) bool { return !matches(w.Match, key) })
-	}
-	for page := range slices.Chunk(keys, w.Count) {
-		page, err := w.ofType(ctx, page)
-		if err != nil {
-			return err
-		}
-		if err := w.emit(ctx, page); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-func (w *walk) ofType(ctx context.Context, keys []string) (kept []string, err error) {
-	if w.Type == "" {
-		return keys, nil
-	}
-	types, err := w.TypesOf(ctx, keys)
-	for i, name := range types {
-		if strings.EqualFold(name, w.Type) {
-			kept = append(kept, keys[i])
-		}
-	}
-	return kept, err
 }
 
 func (w *walk) emit(ctx context.Context, keys []string) error {

@@ -1,6 +1,7 @@
 package scan
 
 import (
+	"bytes"
 	"slices"
 
 	"github.com/redisbatch/redisbatch/internal/topology"
@@ -8,9 +9,9 @@ import (
 
 // A view is what a node says of itself and its cluster at one moment.
 type view struct {
-	runID   string
-	epoch   uint64
-	members []topology.Member // the node itself first; nil if it is no cluster node
+	runID string
+	self  topology.Member
+	text  []byte // the reply to CLUSTER NODES; nil if the server is no cluster node
 
 	owned    topology.SlotSet
 	whole    topology.SlotSet // the slots of which it has every key
@@ -23,30 +24,40 @@ func standaloneView() *view {
 	return &view{owned: all, whole: all, arriving: all}
 }
 
-// clusterView returns the view of the first of members.
-func clusterView(members []topology.Member) *view {
-	self := &members[0]
-	v := &view{epoch: self.Epoch, members: members}
-	for _, span := range self.Slots {
+// parseView reads the reply to CLUSTER NODES of the node at from. It parses only
+// that node's own line, since one comes with every page and few need the others.
+func parseView(text []byte, from string) (*view, error) {
+	var own []byte
+	for line := range bytes.Lines(text) {
+		if bytes.Contains(line, []byte("myself")) {
+			own = append(own, line...)
+		}
+	}
+	members, err := topology.ParseMembers(string(own), from)
+	if err != nil {
+		return nil, err
+	}
+	v := &view{self: members[0], text: text}
+	for _, span := range v.self.Slots {
 		for slot := span.Start; slot <= span.End; slot++ {
 			v.owned.Add(slot)
 		}
 	}
 	var migrating topology.SlotSet
-	for slot := range self.Migrating {
+	for slot := range v.self.Migrating {
 		migrating.Add(slot)
 	}
 	v.whole = v.owned.Minus(migrating)
 	v.arriving = v.whole
-	for slot := range self.Importing {
+	for slot := range v.self.Importing {
 		v.arriving.Add(slot)
 	}
-	return v
+	return v, nil
 }
 
 // targetOf returns the address of the node that slot migrates to, or "".
 func (v *view) targetOf(slot int) string {
-	return v.addrOf(func(m topology.Member) bool { return m.ID == v.members[0].Migrating[slot] })
+	return v.addrOf(func(m topology.Member) bool { return m.ID == v.self.Migrating[slot] })
 }
 
 // ownerOf returns the address of the node that owns slot, or "".
@@ -57,8 +68,9 @@ func (v *view) ownerOf(slot int) string {
 }
 
 func (v *view) addrOf(wanted func(topology.Member) bool) string {
-	if i := slices.IndexFunc(v.members, wanted); i >= 0 {
-		return v.members[i].Addr
+	members, _ := topology.ParseMembers(string(v.text), v.self.Addr) // If it fails, the slot stays pending.
+	if i := slices.IndexFunc(members, wanted); i >= 0 {
+		return members[i].Addr
 	}
 	return ""
 }

@@ -4,7 +4,9 @@ import (
 	"context"
 	"errors"
 	"math/rand/v2"
+	"net"
 	"slices"
+	"strconv"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -12,6 +14,7 @@ import (
 	"time"
 
 	"github.com/alicebob/miniredis/v2"
+	"github.com/alicebob/miniredis/v2/proto"
 	"github.com/redis/go-redis/v9"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -76,7 +79,7 @@ func storeHashes(f *fixture, keys []string) {
 	f.do(ops...)
 }
 
-// The slot of {b} starts on node 0, which is scanned first, and that of {a} on node 2.
+// The slot of {b} starts on node 0, and that of {a} on node 2.
 var slotOfB = redisbatch.Slot("b")
 
 func requireFilters(f *fixture, prefix string, disturb func(texts, hashes []string)) {
@@ -123,9 +126,9 @@ func TestScanServesASingleServer(t *testing.T) {
 
 func TestScanFollowsSlotsToANodeThatIsDone(t *testing.T) {
 	each(t, func(t *testing.T, f *fixture) {
-		keys := slices.Concat(keysOf("key:", 600), keysOf("{a}", 50))
+		keys := slices.Concat(rig.KeysOn(f.cluster, 2, 500, "key:"), keysOf("{a}", 50)) // Node 0 has none, and is done at once.
 		f.store(keys...)
-		unscanned := append(rig.KeysOn(f.cluster, 2, 3, "key:"), "a")
+		unscanned := append([]string{"a"}, keys[:3]...)
 		got := scanAll(f, redisbatch.ScanOptions{Count: 10}, func(page int) {
 			if page > 0 && page%7 == 0 && len(unscanned) > 0 {
 				require.NoError(t, f.cluster.MoveSlot(redisbatch.Slot(unscanned[0]), 0))
@@ -139,7 +142,7 @@ func TestScanFollowsSlotsToANodeThatIsDone(t *testing.T) {
 
 func TestScanFindsASlotThatLeftAndCameBack(t *testing.T) {
 	each(t, func(t *testing.T, f *fixture) {
-		keys := slices.Concat(keysOf("key:", 900), keysOf("{b}", 200))
+		keys := slices.Concat(rig.KeysOn(f.cluster, 0, 300, "key:"), keysOf("{b}", 200))
 		f.store(keys...)
 		requireScanned(t, keys, scanAll(f, redisbatch.ScanOptions{Count: 20}, func(page int) {
 			if to, due := map[int]int{1: 1, 6: 0}[page]; due {
@@ -207,10 +210,7 @@ func moveInSteps(cluster rig.Cluster, random *rand.Rand, keys []string, to int) 
 // scanWhileSlotsMove scans again and again, while move takes six slots from node to
 // node without a rest. stored are the keys that the cluster has already.
 func scanWhileSlotsMove(f *fixture, stored []string, move func(random *rand.Rand, keys []string, to int) error) {
-	t, duration := f.t, 3*time.Second
-	if testing.Short() {
-		duration = time.Second
-	}
+	t := f.t
 	seed := rig.Seed(t)
 	var moving [][]string
 	for _, tag := range keysOf("moving", 6) {
@@ -234,7 +234,7 @@ func scanWhileSlotsMove(f *fixture, stored []string, move func(random *rand.Rand
 		}
 	})
 	random, scans := rand.New(rand.NewPCG(seed, 1)), 0
-	for start := time.Now(); !t.Failed() && (moves.Load() < 10 || time.Since(start) < duration); scans++ {
+	for ; !t.Failed() && (moves.Load() < 10 || scans < sized(5, 2)); scans++ {
 		opts := redisbatch.ScanOptions{Count: 10 + random.IntN(100), Type: []string{"", "string"}[random.IntN(2)]}
 		requireScanned(t, keys, scanAll(f, opts, func(int) { time.Sleep(time.Duration(random.IntN(3)) * time.Millisecond) }))
 	}
@@ -242,12 +242,15 @@ func scanWhileSlotsMove(f *fixture, stored []string, move func(random *rand.Rand
 }
 
 func TestScanMissesNoKeyUnderContinuousResharding(t *testing.T) {
-	t.Parallel()
-	each(t, func(_ *testing.T, f *fixture) {
+	test := func(_ *testing.T, f *fixture) {
 		stuck := keysOf("{a}", 100)
 		f.store(stuck...)
 		halfMove(f, stuck[0], 0, stuck[:50]...)
 		scanWhileSlotsMove(f, stuck, func(random *rand.Rand, keys []string, to int) error { return moveInSteps(f.cluster, random, keys, to) })
+	}
+	t.Run("virtual", func(t *testing.T) { virtual(t, test) })
+	t.Run("real", func(t *testing.T) {
+		rig.EachWay(t, func(t *testing.T, way rig.Way) { test(t, newFixture(t, way, rig.SharedReal(t), nil)) })
 	})
 }
 
@@ -298,16 +301,26 @@ func TestScanStartsANodeOverWhenItHasRestarted(t *testing.T) {
 			}))
 		}
 		t.Run("fake", func(t *testing.T) {
-			cluster := clustertest.Run(t, 3)
-			scanWith(newFixture(t, way, cluster, nil), func() { require.NoError(t, errors.Join(cluster.Stop(0), cluster.Restart(0))) })
+			rig.Bubble(t, func(t *testing.T) {
+				cluster := new(clustertest.Network).Run(t, 3)
+				scanWith(newFixture(t, way, cluster, nil), func() { require.NoError(t, errors.Join(cluster.Stop(0), cluster.Restart(0))) })
+			})
 		})
 		t.Run("real", func(t *testing.T) {
 			rig.RequireServer(t)
 			server, err := realcluster.StartStandalone()
 			require.NoError(t, err)
 			t.Cleanup(server.Close)
-			f := newSingleFixture(t, way, server.Addr(), nil)
+			var loading sync.Mutex // keeps the scan, which reads ahead, from the empty server
+			f := newSingleFixture(t, way, server.Addr(), nil, rig.Via(func(ctx context.Context, network, addr string) (net.Conn, error) {
+				conn, err := new(net.Dialer).DialContext(ctx, network, addr)
+				loading.Lock()
+				defer loading.Unlock()
+				return conn, err
+			}))
 			scanWith(f, func() {
+				loading.Lock()
+				defer loading.Unlock()
 				require.NoError(t, errors.Join(server.Stop(), server.Restart()))
 				for _, key := range keys { // as if it had loaded them from disk
 					require.NoError(t, server.Admin().Set(t.Context(), key, "v", 0).Err())
@@ -318,8 +331,7 @@ func TestScanStartsANodeOverWhenItHasRestarted(t *testing.T) {
 }
 
 func TestScanOutlastsPassingFaults(t *testing.T) {
-	rig.EachWay(t, func(t *testing.T, way rig.Way) {
-		cluster := clustertest.Run(t, 3)
+	rig.Virtual(t, func(t *testing.T, way rig.Way, cluster *clustertest.Cluster) {
 		f := newFixture(t, way, cluster, nil)
 		keys := keysOf("key:", 600)
 		f.store(keys...)
@@ -330,51 +342,103 @@ func TestScanOutlastsPassingFaults(t *testing.T) {
 }
 
 func TestScanAndDeleteMatchingFailWhenANodeIsDead(t *testing.T) {
-	t.Parallel()
-	rig.Each(t, func(t *testing.T, cluster rig.Cluster) {
-		var fixtures []*fixture
-		for _, way := range rig.Ways() {
-			f := newFixture(t, way, cluster, nil)
-			f.store(keysOf("key:", 300)...)
-			fixtures = append(fixtures, f)
-		}
-		require.NoError(t, cluster.Stop(1))
+	virtual(t, func(t *testing.T, f *fixture) {
+		f.store(keysOf("key:", 300)...)
+		require.NoError(t, f.cluster.Stop(1))
 		ctx := within(t, 25*time.Second)
-		blamesTheNode := func(err error) {
-			if nodeErr, ok := errors.AsType[*redisbatch.NodeError](err); assert.True(t, ok, err) {
-				assert.Equal(t, cluster.Addrs()[1], nodeErr.Addr)
-			}
+		_, deleteErr := f.DeleteMatching(ctx, "key:*")
+		for _, err := range []error{deleteErr, scanFailure(ctx, f, redisbatch.ScanOptions{})} {
+			nodeErr, ok := errors.AsType[*redisbatch.NodeError](err)
+			require.True(t, ok, err)
+			assert.Equal(t, f.addr(1), nodeErr.Addr)
 			assert.True(t, redisbatch.Retryable(err), err)
-			assert.NoError(t, ctx.Err())
 		}
-		var calls sync.WaitGroup
-		for _, f := range fixtures {
-			calls.Go(func() { blamesTheNode(scanFailure(ctx, f, redisbatch.ScanOptions{})) })
-			calls.Go(func() {
-				_, err := f.DeleteMatching(ctx, "key:*")
-				blamesTheNode(err)
-			})
-		}
-		calls.Wait()
+		assert.NoError(t, ctx.Err())
 	})
 }
 
 func TestScanEndsWithItsCallerOrItsContextOrItsClient(t *testing.T) {
-	each(t, func(t *testing.T, f *fixture) {
+	virtual(t, func(t *testing.T, f *fixture) {
 		f.store(keysOf("key:", 600)...)
 		f.cluster.ResetCounts()
 		for range f.Scan(t.Context(), redisbatch.ScanOptions{Count: 10}) {
+			time.Sleep(time.Minute)
 			break
 		}
 		f.awaitIdle()
-		assert.Equal(t, 1, total(f.cluster.CommandCount, "scan"))
+		assert.Equal(t, 1+3*2, total(f.cluster.CommandCount, "scan"), "the page that was yielded, and two ahead on each primary")
+
+		assert.Panics(t, func() {
+			for range f.Scan(t.Context(), redisbatch.ScanOptions{Count: 10}) {
+				panic("in the caller's loop")
+			}
+		})
+		f.awaitIdle()
 
 		require.NoError(t, f.cluster.Freeze(1))
 		start := time.Now()
 		assert.ErrorIs(t, scanFailure(within(t, deadline), f, redisbatch.ScanOptions{}), context.DeadlineExceeded)
+		assert.Equal(t, deadline, time.Since(start))
 		require.NoError(t, errors.Join(f.cluster.Resume(1), f.Shut()))
 		assert.ErrorIs(t, scanFailure(t.Context(), f, redisbatch.ScanOptions{}), redis.ErrClosed)
-		assert.Less(t, time.Since(start), 2*promptly)
+		assert.Less(t, time.Since(start), 2*deadline)
+	})
+}
+
+// A pattern that matches few keys leaves only the cost of the walk itself.
+func TestScanTakesAsManyRoundTripsOnAnyNumberOfPrimaries(t *testing.T) {
+	const roundTrip = 2 * time.Millisecond
+	for primaries, stored := range map[int]int{3: 4500, 60: 100, 64: sized(100_000, 100), 100: 100} {
+		t.Run(strconv.Itoa(primaries), func(t *testing.T) {
+			rig.Bubble(t, func(t *testing.T) {
+				cluster := new(clustertest.Network).Run(t, primaries)
+				f := newFaultyFixture(t, rig.Open, cluster, nil)
+				wanted := keysOf("wanted:", 10)
+				f.store(append(keysOf("other:", stored-len(wanted)), wanted...)...)
+				require.NoError(t, scanFailure(t.Context(), f, redisbatch.ScanOptions{Match: "none", Count: stored})) // It connects.
+				for _, addr := range cluster.Addrs() {
+					f.net.SetLatency(addr, roundTrip)
+				}
+				start := time.Now()
+				requireScanned(t, wanted, scanAll(f, redisbatch.ScanOptions{Match: "wanted:*"}, nil))
+				assert.LessOrEqual(t, time.Since(start), 3*roundTrip, "one for the server's mode, and two pages")
+			})
+		})
+	}
+}
+
+// The server's cursor names the page's last key, and it goes on from the second key
+// that is not less, as Kvrocks does. So it skips one if that key has been deleted.
+func TestDeleteMatchingLeavesNoKeyOnAServerWhoseCursorIsAKey(t *testing.T) {
+	rig.EachWay(t, func(t *testing.T, way rig.Way) {
+		var mu sync.Mutex
+		keys := slices.Sorted(slices.Values(keysOf("key:", 3000)))
+		server := startScripted(t, func(args []string) string {
+			mu.Lock()
+			defer mu.Unlock()
+			switch args[0] {
+			case "scan":
+				from, cursor := 0, "0"
+				if args[1] != "0" {
+					from, _ = slices.BinarySearch(keys, args[1])
+					from++
+				}
+				page := keys[from:min(from+100, len(keys))]
+				if from+len(page) < len(keys) {
+					cursor = page[len(page)-1]
+				}
+				return proto.Array(proto.String(cursor), proto.Strings(page...))
+			case "unlink":
+				before := len(keys)
+				keys = slices.DeleteFunc(keys, func(key string) bool { return slices.Contains(args[1:], key) })
+				return proto.Int(before - len(keys))
+			}
+			return "-ERR unknown command\r\n"
+		})
+		deleted, err := newSingleFixture(t, way, server.addr, nil).DeleteMatching(t.Context(), "key:*")
+		require.NoError(t, err)
+		assert.Equal(t, 3000, deleted)
+		assert.Empty(t, keys)
 	})
 }
 
