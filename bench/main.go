@@ -34,7 +34,7 @@ func main() {
 	s := &session{selected: regexp.MustCompile(""), only: regexp.MustCompile(""), clusters: map[int]*realcluster.Cluster{}}
 	flag.IntVar(&s.rounds, "rounds", 61, "interleaved rounds of each cell")
 	flag.DurationVar(&s.slice, "slice", 25*time.Millisecond, "how long a contender runs in one round")
-	flag.TextVar(s.selected, "run", s.selected, "`regexp` of the cells, or of the parts tags, growth, fairness, cache, local, tracking and faults, to run")
+	flag.TextVar(s.selected, "run", s.selected, "`regexp` of the cells, or of the parts tags, growth, fairness, cache, local, tracking, scan and faults, to run")
 	flag.TextVar(s.only, "only", s.only, "`regexp` of the peers to run")
 	flag.StringVar(&s.chart, "chart", "", "write a chart of the cells to this SVG `file`")
 	profile := flag.String("cpuprofile", "", "write a CPU profile to this `file`")
@@ -65,7 +65,7 @@ func main() {
 		run  func()
 	}{
 		{"tags", s.measureTags}, {"growth", s.measureGrowth}, {"fairness", s.measureFairness},
-		{"cache", s.measureCache}, {"local", s.measureLocal}, {"tracking", s.measureTracking},
+		{"cache", s.measureCache}, {"local", s.measureLocal}, {"tracking", s.measureTracking}, {"scan", s.measureScan},
 	} {
 		if s.selected.MatchString(part.name) {
 			part.run()
