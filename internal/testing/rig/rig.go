@@ -16,6 +16,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"runtime/debug"
 	"testing"
 	"time"
 
@@ -93,6 +94,9 @@ func RequireServer(t testing.TB) {
 // the shared clusters, fails if a goroutine is left, and exits.
 func Main(m *testing.M) {
 	logging.Disable()
+	// Most tests have a heap of a few megabytes, and would spend a third of their time collecting it.
+	debug.SetGCPercent(800)
+	debug.SetMemoryLimit(1 << 30)
 	code := m.Run()
 	shared.close()
 	if code == 0 && !Eventually(func() bool { return goleak.Find() == nil }) {

@@ -6,62 +6,115 @@ import (
 	"errors"
 	"flag"
 	"fmt"
-	"math"
+	"maps"
 	"math/rand/v2"
+	"os"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
 
-	"github.com/anishathalye/porcupine"
 	"github.com/redis/go-redis/v9"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/redisbatch/redisbatch"
+	"github.com/redisbatch/redisbatch/clustertest"
 	"github.com/redisbatch/redisbatch/internal/testing/realcluster"
 	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
 
-var chaosOps = flag.Int("chaos.ops", 0, "operations in each chaos test; 0 is 20,000, or 8,000 with -short")
+var chaosOps = flag.Int64("chaos.ops", 0, "repeat each chaos test, each way, until it has run so many operations")
 
 // chaosTags name the slots that migrate.
 var chaosTags = []string{"{a}", "{b}", "{c}", "{d}", "{e}", "{f}"}
 
-// chaos is concurrent random batches on real servers, and their history.
+// unscriptedSteps need no script on any server.
+var unscriptedSteps = strings.Fields("Get Get Get Put Put PutIfAbsent PutIfPresent Delete Expire Exists GetAndExpire Command Atomic")
+
+// chaos is one round of concurrent random batches on a new cluster.
 type chaos struct {
 	*fixture
-	servers *realcluster.Cluster
+	history *history
 	seed    uint64
-	start   time.Time
 
 	// careless makes callers send Unknown writes again and report only the second
 	// answer, as a client without the at-most-once rule would.
 	careless bool
 
-	issued                      atomic.Int64
-	moves, atomicMoves, freezes atomic.Int64
-	overloads, outages, shed    atomic.Int64
-
-	mu      sync.Mutex
-	tally   map[redisbatch.Status]int
-	history map[string][]porcupine.Operation // by key
+	issued, shed, moves atomic.Int64
+	tally               [redisbatch.Failed + 1]atomic.Int64 // by Status
 }
 
-func newChaos(t *testing.T, way rig.Way) *chaos {
-	servers := rig.SharedReal(t)
-	return &chaos{
-		// go-redis's own retries are on, to show that they cannot repeat a write.
-		fixture: newFaultyFixture(t, way, servers, &redisbatch.Options{RetryBackoff: 2 * time.Millisecond}, func(o *redis.ClusterOptions) { o.MaxRetries = 3 }),
-		servers: servers, seed: rig.Seed(t), start: time.Now(),
-		tally: map[redisbatch.Status]int{}, history: map[string][]porcupine.Operation{},
+func newChaos(t *testing.T, way rig.Way, cluster rig.Cluster, seed uint64) *chaos {
+	// go-redis's own retries are on, to show that they cannot repeat a write.
+	f := newFaultyFixture(t, way, cluster, &redisbatch.Options{RetryBackoff: 2 * time.Millisecond}, func(o *redis.ClusterOptions) { o.MaxRetries = 3 })
+	return &chaos{fixture: f, history: newHistory(), seed: seed}
+}
+
+// virtualChaos plays a round in virtual time, on nodes that are 2 ms away.
+func virtualChaos(t *testing.T, way rig.Way, seed uint64, play func(c *chaos)) (c *chaos) {
+	rig.Bubble(t, func(t *testing.T) {
+		cluster := rig.Fake(t, 3)
+		for node := range 3 {
+			require.NoError(t, cluster.Delay(node, 2*time.Millisecond))
+		}
+		c = newChaos(t, way, cluster, seed)
+		play(c)
+	})
+	return c
+}
+
+// realChaos plays a round on real servers.
+func realChaos(t *testing.T, way rig.Way, seed uint64, play func(c *chaos)) (c *chaos) {
+	t.Run("real", func(t *testing.T) {
+		c = newChaos(t, way, rig.SharedReal(t), seed)
+		play(c)
+	})
+	return c
+}
+
+// checkChaos plays rounds each way until -chaos.ops is reached, and checks the
+// history of each. Rounds keep the memory of a long run small.
+func checkChaos(t *testing.T, round func(*testing.T, rig.Way, uint64, func(*chaos)) *chaos, play func(c *chaos)) {
+	rig.EachWay(t, func(t *testing.T, way rig.Way) {
+		var ops, ok, failed, unknown, shed, faults int64
+		for seed := rig.Seed(t); !t.Failed() && ops <= *chaosOps; seed++ {
+			c := round(t, way, seed, play)
+			if c == nil {
+				t.Skip("the round did not start")
+			}
+			wrong, tooHard := c.history.check()
+			if keys := slices.Concat(wrong, tooHard); len(keys) > 0 || t.Failed() {
+				path, err := c.history.save(os.TempDir(), c.keysToSave(keys))
+				require.NoError(t, err)
+				t.Errorf("with seed %d, these keys have a wrong history: %q; too hard to check: %q; saved in %s", seed, wrong, tooHard, path)
+			}
+			if len(wrong) > 0 {
+				t.Log(c.history.describe(wrong[0])) // the file may not outlive a CI job
+			}
+			ops, shed, faults = ops+c.issued.Load(), shed+c.shed.Load(), faults+int64(len(c.history.faults))
+			ok, failed, unknown = ok+c.count(redisbatch.OK), failed+c.count(redisbatch.Failed), unknown+c.count(redisbatch.Unknown)
+		}
+		t.Logf("%d ops under %d faults: %d OK, %d Failed (%d of them shed), %d Unknown", ops, faults, ok, failed, shed, unknown)
+	})
+}
+
+// keysToSave returns suspects, or every key if there is none.
+func (c *chaos) keysToSave(suspects []string) []string {
+	if len(suspects) > 0 {
+		return suspects
 	}
+	return slices.Sorted(maps.Keys(c.history.calls))
 }
 
-// run makes calls with timeout until enough ops are issued and each fault has
-// struck a few times, while the faults strike again and again.
-func (c *chaos) run(timeout time.Duration, faults ...func(random *rand.Rand)) {
+func (c *chaos) count(status redisbatch.Status) int64 { return c.tally[status].Load() }
+
+// run makes calls with timeout while the faults strike again and again. It ends
+// when enough ops are issued, each fault has struck a few times, and done agrees.
+func (c *chaos) run(timeout time.Duration, done func() bool, faults ...func(random *rand.Rand)) {
 	var (
 		callers, troublemakers sync.WaitGroup
 		unfinished             atomic.Int32
@@ -78,41 +131,54 @@ func (c *chaos) run(timeout time.Duration, faults ...func(random *rand.Rand)) {
 			}
 		})
 	}
-	enough := int64(cmp.Or(*chaosOps, sized(20_000, 8000)))
 	for caller := range 6 {
 		callers.Go(func() {
 			random := rand.New(rand.NewPCG(c.seed, uint64(caller)))
 			seen := map[string][]byte{}
-			for !c.t.Failed() && (c.issued.Load() < enough || unfinished.Load() > 0) {
+			for !c.t.Failed() && (c.issued.Load() < int64(sized(20_000, 8000)) || unfinished.Load() > 0 || done != nil && !done()) {
 				c.call(caller, random, timeout, seen)
+				pause(random, 2*time.Millisecond) // a call that fails at once takes no virtual time
 			}
 		})
 	}
 	callers.Wait()
 	over.Store(true)
 	troublemakers.Wait()
-
-	cuts := c.net.Cuts(c.addr(0)) + c.net.Cuts(c.addr(1)) + c.net.Cuts(c.addr(2))
-	c.t.Logf("%d ops: %v; %d slot moves, %d of them atomic; %d cuts; %d freezes; %d overloads; %d losses of all packets; %d ops shed",
-		c.issued.Load(), c.tally, c.moves.Load(), c.atomicMoves.Load(), cuts, c.freezes.Load(), c.overloads.Load(), c.outages.Load(), c.shed.Load())
 }
 
-// call makes one batch. seen holds values to compare with, so that conditions
-// sometimes hold. Keys retire after a while, which keeps each history short.
-func (c *chaos) call(caller int, random *rand.Rand, timeout time.Duration, seen map[string][]byte) {
+func pause(random *rand.Rand, longest time.Duration) {
+	time.Sleep(time.Duration(random.Int64N(int64(longest))))
+}
+
+// drawBatch returns up to 40 steps. Every other batch has few keys and repeats them.
+// seen holds values to compare with, so that conditions sometimes hold. Keys retire
+// after a while, which keeps each history short.
+func (c *chaos) drawBatch(random *rand.Rand, seen map[string][]byte) []step {
 	steps := make([]step, 1+random.IntN(40))
 	last := c.issued.Add(int64(len(steps)))
-	for i := range steps {
-		tag := ""
-		if n := random.IntN(len(chaosTags) + 2); n < len(chaosTags) {
-			tag = chaosTags[n]
-		}
-		key := fmt.Sprint(tag, last/3000, ":", random.IntN(8))
-		steps[i] = randomStep(random, allSteps, key, seen[key], fmt.Append(nil, last-int64(i)))
+	keys := make([]string, cmp.Or(random.IntN(2)*(1+len(steps)/6), 2*len(steps)))
+	names := allSteps
+	if _, fake := c.cluster.(*clustertest.Cluster); fake && random.IntN(10) > 0 {
+		names = unscriptedSteps // miniredis takes as long over a script as over fifty commands
 	}
+	for i := range steps {
+		key := &keys[random.IntN(len(keys))]
+		if *key == "" {
+			if n := random.IntN(len(chaosTags) + 2); n < len(chaosTags) {
+				*key = chaosTags[n]
+			}
+			*key += fmt.Sprint(last/3000, ":", random.IntN(8))
+		}
+		steps[i] = randomStep(random, names, *key, seen[*key], fmt.Append(nil, last-int64(i)))
+	}
+	return steps
+}
+
+func (c *chaos) call(caller int, random *rand.Rand, timeout time.Duration, seen map[string][]byte) {
+	steps := c.drawBatch(random, seen)
 	ctx, cancel := context.WithTimeout(c.t.Context(), timeout)
 	defer cancel()
-	called := time.Since(c.start)
+	called := c.history.now()
 	results, _ := c.Do(ctx, opsOf(steps))
 	for i := range results {
 		if c.careless && results[i].Status == redisbatch.Unknown {
@@ -122,73 +188,65 @@ func (c *chaos) call(caller int, random *rand.Rand, timeout time.Duration, seen 
 			}
 		}
 	}
-	returned := time.Since(c.start)
+	c.history.add(caller, called, steps, results)
 
-	c.mu.Lock()
-	defer c.mu.Unlock()
 	for i, result := range results {
-		s := steps[i]
-		c.tally[result.Status]++
-		record := porcupine.Operation{ClientId: caller, Input: s, Output: result, Call: int64(called), Return: int64(returned)}
-		switch result.Status {
-		case redisbatch.Failed:
-			if errors.Is(result.Err, redisbatch.ErrShed) {
-				c.shed.Add(1)
-			}
-			continue // it has not happened, and the other ops must agree
-		case redisbatch.Unknown:
-			record.Return = math.MaxInt64 // it happens at any time, which includes after everything else
-		case redisbatch.OK:
+		c.tally[result.Status].Add(1)
+		if errors.Is(result.Err, redisbatch.ErrShed) {
+			c.shed.Add(1)
+		}
+		if s := steps[i]; result.Status == redisbatch.OK {
 			if seen[s.key] = result.Value; result.Value == nil {
 				seen[s.key] = s.value
 			}
 		}
-		c.history[s.key] = append(c.history[s.key], record)
 	}
 }
 
 func (c *chaos) moveSlot(random *rand.Rand) {
 	n := int(c.moves.Add(1))
 	tag := chaosTags[n%len(chaosTags)]
-	to := (c.servers.NodeOf(tag) + 1 + random.IntN(2)) % 3
-	if n%3 == 0 && c.servers.SupportsAtomicMigration() {
-		c.atomicMoves.Add(1)
-		assert.NoError(c.t, c.servers.MoveSlotAtomically(redisbatch.Slot(tag), to))
+	to := (c.cluster.NodeOf(tag) + 1 + random.IntN(2)) % 3
+	c.history.note("%s begins to move to node %d", tag, to)
+	if servers, ok := c.cluster.(*realcluster.Cluster); ok && n%3 == 0 && servers.SupportsAtomicMigration() {
+		assert.NoError(c.t, servers.MoveSlotAtomically(redisbatch.Slot(tag), to))
 		return
 	}
-	assert.NoError(c.t, c.servers.BeginMigration(redisbatch.Slot(tag), to))
-	time.Sleep(time.Duration(random.IntN(20)) * time.Millisecond)
-	assert.NoError(c.t, c.servers.MoveSlot(redisbatch.Slot(tag), to))
+	assert.NoError(c.t, c.cluster.BeginMigration(redisbatch.Slot(tag), to))
+	pause(random, 10*time.Millisecond)
+	assert.NoError(c.t, c.cluster.MigrateKeys(keysOf(fmt.Sprint(tag, c.issued.Load()/3000, ":"), 4)...))
+	pause(random, 10*time.Millisecond)
+	assert.NoError(c.t, c.cluster.MoveSlot(redisbatch.Slot(tag), to))
 }
 
 func (c *chaos) freezeNode(random *rand.Rand) {
-	time.Sleep(time.Duration(random.IntN(300)) * time.Millisecond)
+	pause(random, 300*time.Millisecond)
 	node := random.IntN(3)
-	c.freezes.Add(1)
-	assert.NoError(c.t, c.servers.Freeze(node))
-	time.Sleep(time.Duration(random.IntN(100)) * time.Millisecond)
-	assert.NoError(c.t, c.servers.Resume(node))
+	c.history.note("node %d freezes", node)
+	assert.NoError(c.t, c.cluster.Freeze(node))
+	pause(random, 100*time.Millisecond)
+	assert.NoError(c.t, c.cluster.Resume(node))
 }
 
 // overloadNode narrows a node's link to far less than the callers offer.
 func (c *chaos) overloadNode(random *rand.Rand) {
-	time.Sleep(time.Duration(random.IntN(500)) * time.Millisecond)
-	addr := c.addr(random.IntN(3))
-	c.overloads.Add(1)
-	c.net.SetBandwidth(addr, 20_000+random.IntN(100_000))
-	time.Sleep(time.Duration(random.IntN(200)) * time.Millisecond)
-	c.net.SetBandwidth(addr, 0)
+	pause(random, 500*time.Millisecond)
+	node := random.IntN(3)
+	c.history.note("the link to node %d narrows", node)
+	c.net.SetBandwidth(c.addr(node), 20_000+random.IntN(100_000))
+	pause(random, 200*time.Millisecond)
+	c.net.SetBandwidth(c.addr(node), 0)
 }
 
 // dropPackets leaves the connections that a node has dead for good.
 func (c *chaos) dropPackets(random *rand.Rand) {
-	time.Sleep(time.Duration(random.IntN(1000)) * time.Millisecond)
-	addr := c.addr(random.IntN(3))
-	c.outages.Add(1)
-	c.net.DropPackets(addr)
-	time.Sleep(time.Duration(random.IntN(50)) * time.Millisecond)
-	c.net.Heal(addr)
-	c.net.CutRandomly(addr, random.Uint64(), bytesBetweenCuts)
+	pause(random, time.Second)
+	node := random.IntN(3)
+	c.history.note("node %d loses all packets", node)
+	c.net.DropPackets(c.addr(node))
+	pause(random, 50*time.Millisecond)
+	c.net.Heal(c.addr(node))
+	c.net.CutRandomly(c.addr(node), random.Uint64(), bytesBetweenCuts)
 }
 
 const bytesBetweenCuts = 30_000
@@ -199,75 +257,59 @@ func (c *chaos) cutConnections() {
 	}
 }
 
-var cellModel = porcupine.Model{
-	Init: func() any { return cell{} },
-	Step: func(state, input, output any) (bool, any) {
-		before, s, result := state.(cell), input.(step), output.(redisbatch.Result)
-		after, _ := before.apply(s)
-		return result.Status == redisbatch.Unknown || before.explains(s, result), after
-	},
-}
-
-// violations returns the keys whose history is not linearizable.
-func (c *chaos) violations() (keys []string) {
-	for key, history := range c.history {
-		switch porcupine.CheckOperationsTimeout(cellModel, history, time.Minute) {
-		case porcupine.Illegal:
-			keys = append(keys, key)
-			if len(keys) == 1 && !c.careless {
-				c.logHistory(key)
-			}
-		case porcupine.Unknown:
-			c.t.Errorf("the history of %s is too hard to check", key)
-		}
-	}
-	c.t.Logf("%d of %d keys have a history that is not linearizable", len(keys), len(c.history))
-	return keys
-}
-
-func (c *chaos) logHistory(key string) {
-	var text strings.Builder
-	for _, record := range c.history[key] {
-		fmt.Fprintf(&text, "\n%v to %v, caller %d: %s", time.Duration(record.Call), time.Duration(record.Return), record.ClientId,
-			describe(record.Input.(step), record.Output.(redisbatch.Result)))
-	}
-	c.t.Logf("the history of %s:%s", key, text.String())
-}
-
-func describe(s step, result redisbatch.Result) string {
-	text := fmt.Sprintf("%s(old %s, value %s, TTL %v) = %v %q %s TTL %v", s.name, s.old, s.value, s.ttl, result.Status, result.Value, show(result.Reply), result.TTL)
-	for i, part := range result.Parts() {
-		text += "\n\t" + describe(s.parts[i], part)
-	}
-	return text
-}
-
 func TestChaosKeepsEveryKeyLinearizable(t *testing.T) {
-	rig.EachWay(t, func(t *testing.T, way rig.Way) {
-		c := newChaos(t, way)
+	checkChaos(t, virtualChaos, func(c *chaos) {
 		c.cutConnections()
-		c.run(50*time.Millisecond, c.moveSlot, c.freezeNode, c.overloadNode, c.dropPackets)
-		require.Positive(t, c.tally[redisbatch.Unknown], "the faults must bite")
-		require.Greater(t, c.tally[redisbatch.OK], int(c.issued.Load()/5), "and leave enough answers to check")
-		assert.Empty(t, c.violations())
+		patience := within(c.t, patiently)
+		c.run(50*time.Millisecond, func() bool { // an unlucky round goes on until it has answers to spare
+			return c.count(redisbatch.OK) > c.issued.Load()/4 || patience.Err() != nil
+		}, c.moveSlot, c.freezeNode, c.overloadNode, c.dropPackets)
+		assert.Positive(c.t, c.count(redisbatch.Unknown), "the faults must bite")
+		assert.Greater(c.t, c.count(redisbatch.OK), c.issued.Load()/5, "and leave enough answers to check")
 	})
 }
 
-func TestChaosOfReshardingAloneFailsNoItem(t *testing.T) {
-	rig.EachWay(t, func(t *testing.T, way rig.Way) {
-		c := newChaos(t, way)
-		c.run(time.Minute, c.moveSlot)
-		assert.Zero(t, c.tally[redisbatch.Failed]+c.tally[redisbatch.Unknown])
-		assert.Empty(t, c.violations())
+// How many calls meet their deadline depends on the machine, so a round goes on
+// until the faults have bitten and there are enough answers to check.
+func TestChaosOnRealServersKeepsEveryKeyLinearizable(t *testing.T) {
+	t.Parallel()
+	checkChaos(t, realChaos, func(c *chaos) {
+		c.cutConnections()
+		patience := within(c.t, 2*patiently)
+		enough := func() bool { return c.count(redisbatch.Unknown) > 0 && c.count(redisbatch.OK) > 4000 }
+		c.run(50*time.Millisecond, func() bool { return enough() || patience.Err() != nil }, c.moveSlot, c.freezeNode)
+		assert.True(c.t, enough())
 	})
 }
 
-func TestChaosCatchesWritesThatAreSentTwice(t *testing.T) {
+func reshardOnly(c *chaos) {
+	c.run(patiently, nil, c.moveSlot)
+	assert.Zero(c.t, c.count(redisbatch.Failed)+c.count(redisbatch.Unknown))
+}
+
+func TestChaosOfReshardingAloneFailsNoItem(t *testing.T) { checkChaos(t, virtualChaos, reshardOnly) }
+
+func TestChaosOfReshardingRealServersFailsNoItem(t *testing.T) {
+	t.Parallel()
+	checkChaos(t, realChaos, reshardOnly)
+}
+
+func TestChaosCatchesWritesThatAreSentTwiceAndSavesTheEvidence(t *testing.T) {
 	rig.EachWay(t, func(t *testing.T, way rig.Way) {
-		c := newChaos(t, way)
-		c.careless = true
-		c.cutConnections()
-		c.run(time.Minute)
-		assert.NotEmpty(t, c.violations())
+		c := virtualChaos(t, way, rig.Seed(t), func(c *chaos) {
+			c.careless = true
+			c.cutConnections()
+			c.run(patiently, nil)
+		})
+		wrong, _ := c.history.check()
+		require.NotEmpty(t, wrong)
+
+		path, err := c.history.save(t.TempDir(), wrong)
+		require.NoError(t, err)
+		saved, err := os.ReadFile(path)
+		require.NoError(t, err)
+		first := c.history.calls[wrong[0]][0]
+		assert.Contains(t, string(saved), "key "+wrong[0]+":\ncaller ")
+		assert.Contains(t, string(saved), describe(first.steps[0], first.results[0]))
 	})
 }

@@ -52,6 +52,13 @@ func randomStep(random *rand.Rand, names []string, key string, old, value []byte
 	return s
 }
 
+func (s step) onlyReads() bool {
+	if s.name == "Atomic" {
+		return !slices.ContainsFunc(s.parts, func(part step) bool { return !part.onlyReads() })
+	}
+	return s.name == "Get" || s.name == "GetWithTTL" || s.name == "Exists" || s.name == "Command"
+}
+
 // number is 0 for anything that is not one.
 func number(text string) int64 {
 	n, _ := strconv.ParseInt(text, 10, 64)
@@ -177,8 +184,9 @@ func checkSteps(t *testing.T, client *redisbatch.Client, seed uint64, prefix str
 	for batch := range sized(24, 6) {
 		between(batch)
 		steps := make([]step, random.IntN(120))
+		spread := []int{20, 2}[batch%2] // every other batch is full of repeated keys
 		for i := range steps {
-			n, values := random.IntN(20), []string{"", "x", "y"}
+			n, values := random.IntN(spread), []string{"", "x", "y"}
 			if n%2 == 0 {
 				values = []string{"1", "2", "-1"}
 			}
