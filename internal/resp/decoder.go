@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"math/bits"
 	"strconv"
 )
 
@@ -16,14 +17,15 @@ const (
 )
 
 const (
-	// Values of up to maxSlabValue bytes are cut from shared allocations of at
-	// most slabSize. That saves an allocation for each, and bounds what one
-	// value keeps alive.
-	slabSize     = 16 << 10
+	// Values of up to maxSlabValue bytes are cut from shared slabs, which saves an
+	// allocation for each. A value that is kept holds its whole slab alive, so slabs
+	// come in four sizes: 1 KiB for values under 128 bytes, and then twice as much
+	// each time that the values double. No value holds over 16 times its size, or 1 KiB.
+	smallestSlab = 1 << 10
+	slabSizes    = 4
 	maxSlabValue = 512
 
-	// A string that arrives in pieces gets this much room on its header's word.
-	// Its room then grows only as its bytes arrive.
+	// Allocate at most this much for a string before its bytes arrive.
 	firstRoom = 64 << 10
 )
 
@@ -54,11 +56,16 @@ type Decoder struct {
 	need   int    // its bytes still to come, CRLF included; 0 between strings
 	open   []list // outermost first
 	hidden int    // how many of the open lists are dropped with all they hold
-	slab   []byte
+	slabs  [slabSizes]slab
 
 	// These hold during one Decode.
 	values []Value
 	want   int
+}
+
+type slab struct {
+	bytes []byte
+	used  int
 }
 
 type list struct {
@@ -80,7 +87,7 @@ func (d *Decoder) Decode(values []Value, p []byte, want int) (_ []Value, used, r
 		}
 	}
 	if d.want == 0 {
-		d.slab = nil // the next replies may be another caller's
+		clear(d.slabs[:]) // the next replies may be another caller's
 	}
 	values, d.values = d.values, nil
 	return values, len(p) - len(rest), want - d.want, err
@@ -278,21 +285,24 @@ func (d *Decoder) keep(data []byte) []byte {
 	if size > maxSlabValue {
 		return bytes.Clone(data)
 	}
-	if len(d.slab) < size || d.slab == nil {
-		d.slab = make([]byte, min(d.valuesToCome()*size, slabSize))
+	class := bits.Len(uint(size) / (smallestSlab / 8))
+	s := &d.slabs[class]
+	if len(s.bytes)-s.used < size || s.bytes == nil {
+		s.bytes, s.used = make([]byte, min(d.valuesToCome()*size, smallestSlab<<class)), 0
 	}
-	kept := d.slab[:size:size]
-	d.slab = d.slab[size:]
+	kept := s.bytes[s.used : s.used+size : s.used+size]
+	s.used += size
 	copy(kept, data)
 	return kept
 }
 
 // valuesToCome guesses that the other wanted replies are like the current one.
 func (d *Decoder) valuesToCome() int {
-	others := min(d.want-1, slabSize)
+	const most = smallestSlab // that any slab can hold
+	others := min(d.want-1, most)
 	if len(d.open) == 0 {
 		return 1 + others
 	}
 	current := d.open[len(d.open)-1]
-	return min(min(current.left, slabSize)+others*min(current.size, slabSize), slabSize)
+	return min(current.left, most) + others*min(current.size, most)
 }
