@@ -1,39 +1,13 @@
 // Package errorreply knows what a server's error replies mean: which of them
-// prove that a command had no effect, and which may pass.
+// prove that a command had no effect, and which may pass. It also removes keys,
+// values and passwords from their text.
 package errorreply
 
 import (
 	"regexp"
 	"slices"
 	"strings"
-
-	"github.com/redis/go-redis/v9"
 )
-
-// quotation matches an error reply from its first quotation on, and captures
-// that quotation when it is the name of a command.
-var quotation = regexp.MustCompile("(?s)((?:unknown command|run the|arguments for) ['`][\\w|.]+['`]).*|[ =:(]['`\"].*")
-
-// beforeEcho begins the errors that go on to repeat args without quoting them.
-var beforeEcho = []string{"ERR Unsupported option", "ERR invalid longitude,latitude pair"}
-
-// New turns an error reply into go-redis's own error type, which helpers such as
-// redis.IsOOMError recognise. Servers quote keys and values in some errors, so
-// quotations are cut.
-func New(reply string) error {
-	for _, start := range beforeEcho {
-		if at := strings.Index(reply, start); at >= 0 { // a script's error may have words before it
-			reply = reply[:at+len(start)] + " ..."
-		}
-	}
-	if strings.ContainsAny(reply, "'`\"") {
-		reply = quotation.ReplaceAllString(reply, "$1 ...")
-	}
-	return withTypeOf(redis.Nil, reply)
-}
-
-// withTypeOf converts s to a string type that cannot be named from here.
-func withTypeOf[T ~string](_ T, s string) T { return T(s) }
 
 // wrapper matches what some servers put before an error's own code: Redis 6.2 and
 // miniredis for one raised in a script, Kvrocks, and Redis Enterprise.
@@ -41,6 +15,7 @@ var wrapper = regexp.MustCompile(
 	`^ERR (?:Error running script .*@user_script: ?\d+: -?|Error compiling script .*?:\d+: |Invalid argument: |)([A-Z]{3,} .*)`)
 
 // Code returns the word that says what kind of error a reply is, such as MOVED.
+// Valkey's REDIRECT, with which a replica outside a cluster refuses, counts as READONLY.
 func Code(reply string) string {
 	code, _ := split(reply)
 	return code
@@ -52,7 +27,9 @@ func split(reply string) (code, detail string) {
 			reply = inner[1]
 		}
 	}
-	code, detail, _ = strings.Cut(reply, " ")
+	if code, detail, _ = strings.Cut(reply, " "); code == "REDIRECT" {
+		code = "READONLY"
+	}
 	return code, detail
 }
 
@@ -78,19 +55,21 @@ var (
 
 // NonLocalKey reports whether a script found its key gone from a migrating slot.
 // That happens in place of an ASK when the key expires just as the script starts.
-func NonLocalKey(reply string) bool { return strings.Contains(reply, "access a non local key") }
+func NonLocalKey(reply string) bool { return strings.Contains(reply, nonLocalKey) }
+
+const nonLocalKey = "access a non local key"
 
 // NoEffect reports whether reply proves that an ordinary command changed nothing.
 // Any other error may be a proxy's, which has lost the real reply.
 func NoEffect(reply string) bool {
-	switch code, detail := split(reply); code {
-	case "MOVED", "ASK", "TRYAGAIN", "CROSSSLOT", "CLUSTERDOWN", "LOADING", "OOM", "NOPERM", "BUSY", "NOREPLICAS", "READONLY",
-		"MASTERDOWN", "MISCONF", "NOAUTH", "WRONGTYPE", "EXECABORT", "BUSYKEY", "BUSYGROUP", "NOGROUP":
-		return true
-	case "ERR":
-		return hasPrefix(detail, rejections) || NonLocalKey(reply)
-	}
-	return false
+	code, detail := split(reply)
+	return slices.Contains(refusalCodes, code) || code == "ERR" && (hasPrefix(detail, rejections) || NonLocalKey(reply))
+}
+
+// refusalCodes are the codes of the errors that come before a command changes anything.
+var refusalCodes = []string{
+	"MOVED", "ASK", "TRYAGAIN", "CROSSSLOT", "CLUSTERDOWN", "LOADING", "OOM", "NOPERM", "BUSY", "NOREPLICAS", "READONLY", "REDIRECT",
+	"MASTERDOWN", "MISCONF", "NOAUTH", "WRONGTYPE", "EXECABORT", "BUSYKEY", "BUSYGROUP", "NOGROUP",
 }
 
 // rejections begin the errors with which servers turn a command down before
@@ -116,7 +95,8 @@ func FromScript(reply string) bool {
 // beforeScript matches the errors of a server that has not started a script. A
 // script can return any error after it has written, so a code alone is no proof:
 // these are the servers' whole words.
-var beforeScript = regexp.MustCompile(`^(?:(?:MOVED|ASK) \d+ \S*:\d+$|CLUSTERDOWN (?:The cluster is down|Hash slot not served)|` +
+var beforeScript = regexp.MustCompile(`^(?:(?:MOVED \d+|ASK \d+|REDIRECT) \S*:\d+$|CLUSTERDOWN (?:The cluster is down|Hash slot not served)|` +
+	`TRYAGAIN Multiple keys request during rehashing of slot|CROSSSLOT Keys in request don't hash to the same slot|` +
 	`LOADING \w+ is loading|BUSY \w+ is busy running|NOAUTH Authentication required|MASTERDOWN Link with |` +
 	`NOPERM .*[Nn]o permissions to |ERR (?:unknown command|Error compiling script|max number of clients))`)
 

@@ -1,26 +1,11 @@
 package errorreply
 
 import (
+	"strings"
 	"testing"
 
-	"github.com/redis/go-redis/v9"
 	"github.com/stretchr/testify/assert"
 )
-
-func TestErrorsHoldNoKeyOrValue(t *testing.T) {
-	for reply, want := range map[string]string{
-		"ERR unknown command 'unlink', with args beginning with: 'secret' ":  "ERR unknown command 'unlink' ...",
-		"ERR unknown command `unlink`, with args beginning with: `secret`, ": "ERR unknown command `unlink` ...",
-		"ERR wrong number of arguments for 'hset' command":                   "ERR wrong number of arguments for 'hset' ...",
-		"NOPERM User app has no permissions to access the 'secret' key":      "NOPERM User app has no permissions to access the ...",
-		"NOPERM no access to 'run the 'secret'' key":                         "NOPERM no access to ...",
-		"CROSSSLOT Keys differ (first-key='secret')":                         "CROSSSLOT Keys differ (first-key ...",
-		"READONLY You can't write against a read only replica.":              "READONLY You can't write against a read only replica.",
-	} {
-		assert.EqualError(t, New(reply), want)
-	}
-	assert.True(t, redis.IsOOMError(New("OOM command not allowed")))
-}
 
 func TestWhatRepliesProve(t *testing.T) {
 	for _, c := range []struct {
@@ -29,6 +14,10 @@ func TestWhatRepliesProve(t *testing.T) {
 		transient, noEffect, scriptNotRun bool
 	}{
 		{"MOVED 1 10.0.0.1:7000", "MOVED", true, true, true},
+		{"REDIRECT 10.0.0.1:7000", "READONLY", true, true, true},
+		{"TRYAGAIN Multiple keys request during rehashing of slot", "TRYAGAIN", true, true, true},
+		{"TRYAGAIN the lock is held", "TRYAGAIN", true, true, false},
+		{"CROSSSLOT Keys in request don't hash to the same slot", "CROSSSLOT", false, true, true},
 		{"MOVED elsewhere", "MOVED", true, true, false},
 		{"LOADING Redis is loading the dataset in memory", "LOADING", true, true, true},
 		{"BUSY the lock is held", "BUSY", true, true, false},
@@ -50,5 +39,11 @@ func TestWhatRepliesProve(t *testing.T) {
 		assert.Equal(t, c.code, Code(c.reply), c.reply)
 		assert.Equal(t, [3]bool{c.transient, c.noEffect, c.scriptNotRun},
 			[3]bool{Transient(c.reply), NoEffect(c.reply), ScriptNotRun(c.reply)}, c.reply)
+
+		redacted := New(c.reply, append(strings.Fields(c.reply), c.reply)...).Error()
+		assert.Equal(t, c.transient, Transient(redacted), redacted)
+		if !strings.Contains(c.reply, "stack traceback") { // miniredis's wrapping is not kept
+			assert.Equal(t, c.code, Code(redacted), redacted)
+		}
 	}
 }

@@ -18,11 +18,11 @@ import (
 func TestServerErrorsHoldNoKeyOrValue(t *testing.T) {
 	eachWayInBubble(t, func(t *testing.T, way rig.Way) {
 		for reply, want := range map[string]string{
-			"ERR unknown command 'unlink', with args beginning with: 'secret' ":  "ERR unknown command 'unlink' ...",
-			"ERR unknown command `unlink`, with args beginning with: `secret`, ": "ERR unknown command `unlink` ...",
-			"NOPERM User app has no permissions to run the 'eval' command":       "NOPERM User app has no permissions to run the 'eval' ...",
-			"NOPERM User app has no permissions to access the 'secret' key":      "NOPERM User app has no permissions to access the ...",
-			"NOPERM no access to 'run the 'secret'' key":                         "NOPERM no access to ...",
+			"ERR unknown command 'unlink', with args beginning with: 'secret' ":  "ERR unknown command 'unlink', with args beginning with: '***' ",
+			"ERR unknown command `unlink`, with args beginning with: `secret`, ": "ERR unknown command `unlink`, with args beginning with: `***`, ",
+			"NOPERM User app has no permissions to run the 'eval' command":       "NOPERM User app has no permissions to run the 'eval' command",
+			"NOPERM User app has no permissions to access the 'secret' key":      "NOPERM User app has no permissions to access the '***' key",
+			"NOPERM no access to 'run the 'secret'' key":                         "NOPERM no access to '***' key",
 			"ERR Unsupported option secret":                                      "ERR Unsupported option ...",
 			"ERR invalid longitude,latitude pair 213.500000,52.500000":           "ERR invalid longitude,latitude pair ...",
 			"READONLY You can't write against a read only replica.":              "READONLY You can't write against a read only replica.",
