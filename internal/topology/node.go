@@ -6,6 +6,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/redisbatch/redisbatch/internal/dialect"
 	"github.com/redisbatch/redisbatch/internal/lane"
 	"github.com/redisbatch/redisbatch/internal/resp"
 )
@@ -18,6 +19,8 @@ type Node struct {
 	*lane.Node
 	ID   int // small and unique, to index by
 	Addr string
+
+	Dialect dialect.Dialect
 
 	replicas  atomic.Pointer[[]*Node]
 	near      atomic.Bool // it is in the client's zone
