@@ -37,7 +37,7 @@ var fixedWords = regexp.MustCompile(strings.Join(slices.Concat([]string{
 }, rejections, transientDetails, envoyFailures), "|"))
 
 // quotation matches text in quotes, or the rest of the text after a quote that is never closed.
-var quotation = regexp.MustCompile("(?s)\\B(?:'.*?(?:'\\B|$)|\".*?(?:\"\\B|$)|`.*?(?:`\\B|$))")
+var quotation = regexp.MustCompile("(?s)\\B(?:'.*?(?:'+\\B|$)|\".*?(?:\"\\B|$)|`.*?(?:`\\B|$))")
 
 // New turns an error reply into go-redis's own error type, which helpers such as
 // redis.IsOOMError recognise. The text is redacted as by [Redact].
