@@ -32,13 +32,14 @@ const (
 // goroutines see chunks, which refer to none of these. That is what lets a call
 // return at any moment.
 //
-// An unfinished item is in exactly one place: behind an earlier op on its key,
+// An unfinished item is in exactly one place: behind another op of its sequence,
 // in unplanned, in a route's backlog, in a pause, or in a chunk that is under way.
 type call struct {
-	client  *Client
-	ledger  ledger
-	planner planner
-	retrier retrier
+	client    *Client
+	ledger    ledger
+	sequencer sequencer
+	planner   planner
+	retrier   retrier
 
 	underWay []*chunk
 	wakeup   *lane.Wakeup
@@ -90,7 +91,7 @@ func (c *call) prepare(start time.Time) error {
 		c.ledger.hash()
 	}
 	if writes > 0 && c.ledger.unfinished > 1 {
-		c.ledger.chainByKey()
+		c.sequencer.link(&c.ledger)
 	} else if writes == 0 && c.client.opts.ReadFromReplicas && !c.settings.PrimaryOnly {
 		c.planner.replicaReads, c.planner.replicaPick = true, rand.IntN(1<<30)
 	}
@@ -98,7 +99,7 @@ func (c *call) prepare(start time.Time) error {
 		if c.ledger.interrupted(i) {
 			return contextError(c.ledger.ctx)
 		}
-		if item := &c.ledger.items[i]; !item.finished && !item.blocked && !c.planner.plan(i) {
+		if item := &c.ledger.items[i]; !item.finished && !item.follows && !c.planner.plan(i) {
 			c.retrier.unserved(i)
 		}
 	}
@@ -299,7 +300,7 @@ func (c *call) settle(k *chunk) {
 	m := matcher{ledger: &c.ledger, chunk: k, report: report{setbacks: c.setbacks}}
 	m.run()
 	c.planner.returned(k, m.report.answered)
-	c.retrier.settle(&m.report)
+	c.retrier.settle(&m.report, k)
 	if hook := c.client.opts.Hooks.Exchange; hook != nil {
 		hook(c.ledger.ctx, c.exchangeInfo(k, &m.report))
 	}

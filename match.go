@@ -39,7 +39,16 @@ const (
 	replicaMiss                    // a replica lacks the key, which may only mean that it has migrated
 	lostWrite                      // a write was sent and has no reply
 	unclear                        // a write has an error reply that does not prove that it had no effect
+	outdated                       // a read has its answer, but an op before it on its key will be sent again
 )
+
+// status returns that of an item which s finishes.
+func (s *setback) status() Status {
+	if s.kind == lostWrite || s.kind == unclear {
+		return Unknown
+	}
+	return Failed
+}
 
 // A report is what came of one chunk, apart from its answers.
 type report struct {
@@ -57,6 +66,19 @@ type report struct {
 	// Items that fail in a row for one cause share an error.
 	lastReply                           string
 	lastReplyErr, lastCause, lastBlamed error
+}
+
+// cause returns s as an error.
+func (rep *report) cause(s *setback) error {
+	switch {
+	case s.kind == unanswered || s.kind == lostWrite:
+		return rep.lost
+	case s.kind == outdated:
+		return errOutdated
+	case s.partly:
+		return fmt.Errorf("the Atomic did not run as a whole: %w", rep.replyError(s.reply))
+	}
+	return rep.replyError(s.reply)
 }
 
 // replyError returns an error reply as an error.

@@ -2,6 +2,7 @@ package redisbatch
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
@@ -37,13 +38,21 @@ type Op struct {
 // opExtra holds what few ops have. Callers build ops by the thousand, so each
 // field of Op itself shows in the time of a batch.
 type opExtra struct {
-	err   error    // what the op's constructor found wrong
-	name  string   // of a refused Command, which has no request to read it from
-	parts []opKind // of an Atomic
+	err      error    // what the op's constructor found wrong
+	name     string   // of a refused Command, which has no request to read it from
+	parts    []opKind // of an Atomic
+	moreKeys []string // of an Eval or Atomic, beside Op.key; nil if it has only that one
 }
 
 // Key returns the key that op is about.
 func (op Op) Key() string { return op.key }
+
+// keys yields every key of op, and may repeat one.
+func (op *Op) keys(yield func(string) bool) {
+	if yield(op.key) && op.extra != nil {
+		slices.Values(op.extra.moreKeys)(yield)
+	}
+}
 
 // Name returns the name of the function that made op, such as "PutIfAbsent". For
 // a [Command] it returns the command's name in upper case, and for the zero Op "".

@@ -141,7 +141,8 @@ type group struct {
 
 // cut takes one pipeline's worth from the backlog of route r for k, and counts k as
 // under way. It returns the commands to encode, which are good until the next cut.
-// Items of one kind and slot become one command if their kind has one.
+// Items of one kind and slot become one command if their kind has one. A sequence is
+// split only if it does not fit an empty chunk.
 func (p *planner) cut(r int, k *chunk) []group {
 	route, opts := &p.routes[r], p.opts
 	k.node, k.route, k.role = route.node, r, route.role
@@ -149,45 +150,78 @@ func (p *planner) cut(r int, k *chunk) []group {
 		p.busyRoutes++
 	}
 
-	most := min(route.backlog.len, opts.MaxKeysPerPipeline)
+	l, most := p.ledger, opts.MaxKeysPerPipeline
+	if l.successors == nil {
+		most = min(most, route.backlog.len)
+	}
 	if k.Streamed = route.streaming; k.Streamed {
 		most = min(most, route.node.StreamShare())
 	}
-	p.groupIndex = zeroed(p.groupIndex, 1<<bits.Len(uint(most+most/2)))
-	table, groups := p.groupIndex, p.groups[:0]
+	heads := min(most, route.backlog.len)
+	p.groupIndex, p.groups = zeroed(p.groupIndex, 1<<bits.Len(uint(heads+heads/2))), p.groups[:0]
 	var attempts, resends uint8
-	for taken := range most {
-		item := &p.ledger.items[route.backlog.head]
-		if taken > 0 && k.bytes+int(item.size)+k.ReplyBytes+route.replySize > opts.MaxBytesPerPipeline {
+	for taken := 0; taken < most && route.backlog.len > 0; {
+		ops, bytes, whole := 1, int(l.items[route.backlog.head].size), true
+		room := opts.MaxBytesPerPipeline - k.bytes - k.ReplyBytes
+		if l.successor(route.backlog.head) != 0 {
+			ops, bytes, whole = p.measure(route, most-taken, room)
+		}
+		if taken > 0 && (!whole || bytes+route.replySize > room) {
 			break
 		}
-		k.bytes, k.ReplyBytes = k.bytes+int(item.size), k.ReplyBytes+route.replySize
-		i := p.ledger.pop(&route.backlog)
-		attempts, resends = max(attempts, item.attempts), max(resends, item.resends)
+		taken, k.bytes, k.ReplyBytes = taken+ops, k.bytes+bytes, k.ReplyBytes+ops*route.replySize
+		for i := l.pop(&route.backlog); ops > 0; i, ops = l.successor(i), ops-1 {
+			attempts, resends = max(attempts, l.items[i].attempts), max(resends, l.items[i].resends)
+			l.push(p.groupOf(&l.items[i]), i)
+		}
+	}
+	if l.successors != nil && route.underWay == burstWindow && route.backlog.len > 0 {
+		route.streaming = true // the backlog counts a sequence as one item, so this shows only now
+	}
+	k.attempt, k.Alone, k.Pinned = int(attempts)+1, resends > 0, resends >= maxResends
+	return p.groups
+}
 
-		g, key := len(groups), int(item.slot)+int(item.kind)*NumSlots
-		if !item.alone && !item.asking {
-			for h := int(item.slot); ; h++ {
-				entry := &table[h&(len(table)-1)]
-				if *entry == 0 {
-					*entry = int32(g + 1)
-					break
-				}
-				if groups[*entry-1].key == key {
-					g = int(*entry - 1)
-					break
-				}
+// measure returns how many ops of the first sequence in the backlog of route go in a
+// chunk that has room for so many items and bytes, and their bytes. It is one op at
+// least. whole is false if more of them would go in a chunk with more room.
+func (p *planner) measure(route *route, items, room int) (ops, bytes int, whole bool) {
+	l := p.ledger
+	first := &l.items[route.backlog.head]
+	ops, bytes = 1, int(first.size)
+	for i := l.successor(route.backlog.head); i != 0; i = l.successor(i) {
+		item := &l.items[i]
+		// Only an op that was itself told ASK may go to the target of a migration. Any
+		// other might make a second copy of a key that is still on the source.
+		if first.asking && !item.asking {
+			break
+		}
+		if ops == items || bytes+int(item.size)+(ops+1)*route.replySize > room {
+			return ops, bytes, false
+		}
+		item.asking = first.asking
+		ops, bytes = ops+1, bytes+int(item.size)
+	}
+	return ops, bytes, true
+}
+
+// groupOf returns the members of the command that item joins, which may be a new one.
+func (p *planner) groupOf(item *item) *queue {
+	key := int(item.slot) + int(item.kind)*NumSlots
+	if !item.alone && !item.asking {
+		for h := int(item.slot); ; h++ {
+			entry := &p.groupIndex[h&(len(p.groupIndex)-1)]
+			if *entry == 0 {
+				*entry = int32(len(p.groups) + 1)
+				break
+			}
+			if g := &p.groups[*entry-1]; g.key == key {
+				return &g.items
 			}
 		}
-		if g == len(groups) {
-			groups = append(groups, group{key: key})
-		}
-		p.ledger.push(&groups[g].items, i)
 	}
-	p.groups = groups
-
-	k.attempt, k.Alone, k.Pinned = int(attempts)+1, resends > 0, resends >= maxResends
-	return groups
+	p.groups = append(p.groups, group{key: key})
+	return &p.groups[len(p.groups)-1].items
 }
 
 // largeReply is the size of one item's reply from which replies count towards the

@@ -36,7 +36,7 @@ func releaseCall(c *call) {
 	clear(p.routeIndex)
 	*c = call{
 		wakeup: c.wakeup, underWay: c.underWay, setbacks: c.setbacks,
-		ledger:  ledger{items: l.items, latest: l.latest},
+		ledger: ledger{items: l.items}, sequencer: c.sequencer,
 		planner: planner{routes: p.routes[:0], routeIndex: p.routeIndex, groups: p.groups, groupIndex: p.groupIndex},
 	}
 	client.calls.Put(c)

@@ -1,6 +1,7 @@
 package redisbatch
 
 import (
+	"errors"
 	"fmt"
 	"time"
 
@@ -13,6 +14,11 @@ const (
 	maxHops = 16
 	// After this many hops, nodes disagree about a slot and need time to gossip.
 	promptHops = 4
+)
+
+var (
+	errOvertaken = errors.New("not sent again, because a later write to the key went ahead")
+	errOutdated  = errors.New("an earlier op on the key had to be sent again")
 )
 
 // A retrier turns a call's setbacks into redirects, further attempts and failures.
@@ -34,15 +40,126 @@ type step struct {
 	cause  error          // of the pause
 }
 
-// settle gives each item of rep that has had a setback its next step.
-func (r *retrier) settle(rep *report) {
-	for n := range rep.setbacks {
-		s := &rep.setbacks[n]
-		r.take(rep, s, r.decide(rep, s))
+// settle gives each item of k that has had a setback its next step, and lets the
+// sequences go on that did not fit k.
+func (r *retrier) settle(rep *report, k *chunk) {
+	l, setbacks := r.ledger, rep.setbacks
+	for items := k.items; len(items) > 0 && (len(setbacks) > 0 || l.successors != nil); {
+		ops, failed, next := 0, 0, items[0]
+		for ops < len(items) && items[ops] == next && (ops == 0 || next != 0) {
+			if failed < len(setbacks) && setbacks[failed].item == next {
+				failed++
+			}
+			ops, next = ops+1, l.successor(next)
+		}
+		switch {
+		case failed == 0 && next != 0:
+			l.push(&l.unplanned, next)
+		case failed == 0:
+		case ops == 1 && next == 0:
+			r.take(rep, &setbacks[0], r.decide(rep, &setbacks[0]))
+		default:
+			r.settleSequence(rep, items[:ops], setbacks[:failed])
+		}
+		items, setbacks = items[ops:], setbacks[failed:]
 	}
 	if rep.outcome == lane.Unreachable || rep.outcome == lane.Silent || rep.outcome == lane.Gone {
 		r.table.RefreshSoon()
 	}
+}
+
+// settleSequence handles the ops of a sequence that travelled together, some of which
+// had setbacks. What remains of the sequence takes the step of its first op.
+func (r *retrier) settleSequence(rep *report, ops []int, setbacks []setback) {
+	l := r.ledger
+	order := keyOrder{&l.in, map[string]keyState{}}
+	for _, i := range ops {
+		if l.items[i].finished && kinds[l.items[i].kind].writes {
+			order.wrote(i)
+		}
+	}
+	for n := range setbacks {
+		if setbacks[n].status() == Unknown {
+			order.wrote(setbacks[n].item)
+		}
+	}
+
+	head, tail, first, unsent := -1, -1, step{}, l.successors[ops[len(ops)-1]]
+	keep := func(i int, next step) {
+		if head < 0 {
+			head, first = i, next
+		} else {
+			l.successors[tail] = i
+		}
+		tail = i
+	}
+	stopped := false
+	for _, i := range ops {
+		l.successors[i], l.items[i].asking = 0, false
+		s := &setback{item: i, kind: outdated}
+		if len(setbacks) > 0 && setbacks[0].item == i {
+			s, setbacks = &setbacks[0], setbacks[1:]
+		} else if order.of(i).resent && !kinds[l.items[i].kind].writes {
+			l.reopen(i)
+		} else {
+			continue
+		}
+		next := r.decideInOrder(rep, s, order.of(i))
+		switch {
+		case next.err == nil:
+			order.resend(i)
+			keep(i, next)
+			continue
+		case s.status() == Unknown: // it may yet land, on top of whatever was sent after it
+			order.stop(i, blame(rep.node, fmt.Errorf("%w: %w", errAfterUnknown, rep.cause(s))))
+			stopped = true
+		case s.kind == unanswered: // the node would fail the rest as well, a chunk at a time
+			order.stop(i, next.err)
+			stopped = true
+		}
+		r.fail(s, next.err)
+	}
+	for unsent != 0 {
+		i := unsent
+		l.items[i].asking = false
+		if !stopped {
+			keep(i, step{}) // with all that follow it
+			break
+		}
+		unsent, l.successors[i] = l.successors[i], 0
+		if err := order.of(i).stopped; err != nil {
+			l.fail(i, Failed, err)
+		} else {
+			keep(i, step{})
+		}
+	}
+	if head >= 0 {
+		r.take(rep, &setback{item: head}, first)
+	}
+}
+
+// decideInOrder is decide for an op of a sequence, whose keys are in the given state.
+func (r *retrier) decideInOrder(rep *report, s *setback, keys keyState) step {
+	redirects, retries := rep.redirects, rep.retries
+	next := r.decide(rep, s)
+	overtaken := keys.lastWrite > s.item
+	switch {
+	case !overtaken && keys.stopped == nil:
+		// A refusal such as WRONGTYPE may only be because the op before it has not run.
+		if keys.resent && s.kind == refused && next.err != nil && !Retryable(next.err) {
+			rep.retries++
+			return step{}
+		}
+		return next
+	case next.err != nil:
+		return next
+	case overtaken:
+		next = step{err: rep.blame(fmt.Errorf("%w: %w", errOvertaken, rep.cause(s)))}
+	default:
+		next = step{err: keys.stopped}
+	}
+	rep.redirects, rep.retries = redirects, retries
+	return next
 }
 
 // settleBacklog spares the items that wait for a node that is down from finding
@@ -74,11 +191,12 @@ func (r *retrier) unserved(i int) {
 	r.take(&rep, &setback{item: i}, r.retry(&rep, i, errUnserved))
 }
 
-// take carries out the step that follows s.
+// take carries out the step that follows s. The rest of the item's sequence goes with it.
 func (r *retrier) take(rep *report, s *setback, next step) {
 	switch l := r.ledger; {
 	case next.err != nil:
 		r.fail(s, next.err)
+		l.failFollowers(s.item, next.err)
 	case next.target != nil:
 		l.push(r.planner.backlog(next.target, asPrimary), s.item)
 	case next.pause > 0:
@@ -91,11 +209,7 @@ func (r *retrier) take(rep *report, s *setback, next step) {
 // fail finishes the item of s. The parts of an Atomic that have no result of their
 // own share its fate.
 func (r *retrier) fail(s *setback, err error) {
-	status := Failed
-	if s.kind == lostWrite || s.kind == unclear {
-		status = Unknown
-	}
-	r.ledger.fail(s.item, status, err)
+	r.ledger.fail(s.item, s.status(), err)
 	result, parts := &r.ledger.results[s.item], s.parts.parts()
 	for p := range parts {
 		if parts[p].Status == Unknown && parts[p].Err == nil {
@@ -114,14 +228,11 @@ func (r *retrier) decide(rep *report, s *setback) step {
 		return r.afterRefusal(rep, s)
 	case replicaMiss:
 		return r.standIn(rep, s.item, true)
-	case lostWrite:
-		return step{err: rep.blame(rep.lost)}
+	case outdated:
+		rep.retries++
+		return step{}
 	}
-	cause := rep.replyError(s.reply)
-	if s.partly {
-		cause = fmt.Errorf("the Atomic did not run as a whole: %w", cause)
-	}
-	return step{err: rep.blame(cause)}
+	return step{err: rep.blame(rep.cause(s))}
 }
 
 // afterRefusal is for an error reply after which the item has had no effect, so that
