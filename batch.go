@@ -232,10 +232,10 @@ func (c *Client) DeleteMany(ctx context.Context, keys []string) ([]Result, error
 // also when the error is not nil. The error is nil exactly when no result is
 // Failed or Unknown, and is otherwise a [*BatchError].
 //
-// A batch is not a transaction: an item fails alone. Ops on one key take effect
-// in order, at a round trip each if any of them writes; [Atomic] sends them in
-// one. Do returns promptly when ctx ends, and does not use ops or their values
-// afterwards.
+// A batch is not a transaction: an item fails alone. Ops on one key travel
+// together and never take effect out of order, but each runs whatever became of
+// the one before it. Do returns promptly when ctx ends, and does not use ops or
+// their values afterwards.
 func (c *Client) Do(ctx context.Context, ops []Op) ([]Result, error) {
 	return c.run(ctx, "Do", input{len: len(ops), ops: ops})
 }

@@ -25,7 +25,7 @@
 //
 // A write is sent at most once, whatever retry options go-redis has, unless the
 // server said that it did not run it. If its reply is lost it is Unknown, and
-// the later ops on its key fail without being sent. Reads are retried, and
+// the ops on its key that had not been sent yet fail. Reads are retried, and
 // redirects are followed. [Retryable] tells which items are worth sending again,
 // and [NodeError] names the node. No error's text holds a key or a value.
 //

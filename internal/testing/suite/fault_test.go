@@ -159,15 +159,15 @@ func TestAWriteWhoseReplyIsLostIsUnknownAndRanOnce(t *testing.T) {
 		f.net.CutAfterRead(f.addr(cluster.NodeOf("t")), 0)
 
 		results, err := f.Do(t.Context(), []redisbatch.Op{
-			redisbatch.PutIfAbsent("{t}lock", []byte("mine"), 0), redisbatch.Get("{t}warm"), redisbatch.Delete("{t}lock"), redisbatch.Get("{t}lock"),
+			redisbatch.PutIfAbsent("{t}lock", []byte("mine"), 0), redisbatch.Get("{t}warm"), redisbatch.Command("APPEND", "{t}lock", "!"), redisbatch.Get("{t}lock"),
 		})
 		var batchErr *redisbatch.BatchError
 		require.ErrorAs(t, err, &batchErr)
-		assert.Equal(t, [2]int{2, 1}, [2]int{batchErr.Failed, batchErr.Unknown})
-		assert.Equal(t, []redisbatch.Status{redisbatch.Unknown, redisbatch.OK, redisbatch.Failed, redisbatch.Failed}, statuses(results), "the read is retried; later ops on the key are not sent")
-		assert.ErrorContains(t, results[2].Err, "an earlier write to the key")
+		assert.Equal(t, [2]int{1, 2}, [2]int{batchErr.Failed, batchErr.Unknown})
+		assert.Equal(t, []redisbatch.Status{redisbatch.Unknown, redisbatch.OK, redisbatch.Unknown, redisbatch.Failed}, statuses(results), "only the read of another key is retried")
+		assert.ErrorContains(t, results[3].Err, "an earlier write to the key")
 		assert.Equal(t, 1, total(cluster.CommandCount, "set"))
-		assert.Equal(t, "mine", f.rdb.Get(t.Context(), "{t}lock").Val())
+		assert.Contains(t, []string{"mine", "mine!"}, f.rdb.Get(t.Context(), "{t}lock").Val())
 	})
 }
 
