@@ -2,7 +2,6 @@ package redisbatch_test
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"log"
 	"time"
@@ -235,20 +234,15 @@ func ExampleRetryable() {
 	client, cluster, stop := start(nil)
 	defer stop()
 	keys := []string{"a", "b", "c"} // on three different nodes
-	if _, err := client.GetMany(context.Background(), keys); err != nil {
-		log.Fatal(err)
-	}
-	if err := cluster.Freeze(cluster.NodeOf("b")); err != nil {
+	if err := cluster.LoseReplies(cluster.NodeOf("b"), 1); err != nil {
 		log.Fatal(err)
 	}
 
-	ctx, cancel := context.WithTimeout(context.Background(), 200*time.Millisecond)
-	defer cancel()
-	results, err := client.PutMany(ctx, []redisbatch.Item{{Key: "a"}, {Key: "b"}, {Key: "c", TTL: -1}})
+	results, err := client.PutMany(context.Background(), []redisbatch.Item{{Key: "a"}, {Key: "b"}, {Key: "c", TTL: -1}})
 	for i, result := range results {
 		fmt.Println(keys[i], result.Status, redisbatch.Retryable(result.Err))
 	}
-	fmt.Println(errors.Is(err, context.DeadlineExceeded))
+	fmt.Println(redisbatch.Retryable(err))
 	// Output:
 	// a OK false
 	// b Unknown true

@@ -57,19 +57,20 @@ func TestARestartedNodeKeepsItsKeysAndDropsWhatItHadNotRun(t *testing.T) {
 }
 
 func TestDelayIsPaidOnceForAPipeline(t *testing.T) {
-	const delay, commands = 100 * time.Millisecond, 200
-	c := clustertest.Run(t, 1)
-	w := dial(t, c, 0)
-	assert.ErrorContains(t, c.Delay(0, -1), "negative")
-	require.NoError(t, c.Delay(0, delay))
+	rig.Bubble(t, func(t *testing.T) {
+		const delay, commands = 100 * time.Millisecond, 200
+		c := rig.Fake(t, 1)
+		w := dial(t, c, 0)
+		assert.ErrorContains(t, c.Delay(0, -1), "negative")
+		require.NoError(t, c.Delay(0, delay))
 
-	start := time.Now()
-	w.send(slices.Repeat([]string{"PING"}, commands)...)
-	for range commands {
-		require.Equal(t, "+PONG", w.reply())
-	}
-	assert.GreaterOrEqual(t, time.Since(start), delay)
-	assert.Less(t, time.Since(start), delay*commands/4)
+		start := time.Now()
+		w.send(slices.Repeat([]string{"PING"}, commands)...)
+		for range commands {
+			require.Equal(t, "+PONG", w.reply())
+		}
+		assert.Equal(t, delay, time.Since(start))
+	})
 }
 
 func TestRepliesFlowWhileAPipelineRuns(t *testing.T) {

@@ -2,11 +2,16 @@ package clustertest_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log"
+	"testing"
+	"testing/synctest"
+	"time"
 
 	"github.com/redis/go-redis/v9"
 
+	"github.com/redisbatch/redisbatch"
 	"github.com/redisbatch/redisbatch/clustertest"
 )
 
@@ -34,4 +39,32 @@ func Example() {
 	// Output:
 	// hello
 	// redirects: 1
+}
+
+// A test waits out a timeout of half a minute against a frozen node. That takes a
+// few milliseconds, and the result is exact however busy the machine is.
+func ExampleNetwork() {
+	t := new(testing.T) // A test passes its own.
+	synctest.Test(t, func(t *testing.T) {
+		cluster := new(clustertest.Network).Run(t, 3)
+		client, err := redisbatch.Open(&redis.ClusterOptions{Addrs: cluster.Addrs(), Dialer: cluster.Dial, ReadTimeout: time.Minute}, nil)
+		if err != nil {
+			t.Fatal(err)
+		}
+		defer client.Close()
+		keys := []string{"a", "b"} // on two nodes
+		if _, err := client.GetMany(t.Context(), keys); err != nil {
+			t.Fatal(err)
+		}
+		if err := cluster.Freeze(cluster.NodeOf("b")); err != nil {
+			t.Fatal(err)
+		}
+
+		start := time.Now()
+		ctx, cancel := context.WithTimeout(t.Context(), 30*time.Second)
+		defer cancel()
+		results, err := client.PutMany(ctx, []redisbatch.Item{{Key: "a"}, {Key: "b"}})
+		fmt.Println(results[0].Status, results[1].Status, errors.Is(err, context.DeadlineExceeded), time.Since(start))
+	})
+	// Output: OK Unknown true 30s
 }

@@ -42,7 +42,7 @@ type wire struct {
 
 func dial(t *testing.T, c rig.Cluster, node int) *wire {
 	t.Helper()
-	conn, err := net.Dial("tcp", c.Addrs()[node])
+	conn, err := c.Dial(t.Context(), "tcp", c.Addrs()[node])
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = conn.Close() })
 	require.NoError(t, conn.SetDeadline(time.Now().Add(30*time.Second)))

@@ -173,25 +173,27 @@ func TestALargeCallIsOneSpanAndAFewPerNode(t *testing.T) {
 }
 
 func TestOnlyTheSickNodesExchangeIsAnError(t *testing.T) {
-	cluster := clustertest.Run(t, 3)
-	o := observe(t, cluster, sdktrace.AlwaysSample())
-	keys := append(rig.KeysOn(cluster, 0, 2, "secret:"), rig.KeysOn(cluster, 1, 2, "secret:")...)
-	_, err := o.GetMany(t.Context(), keys)
-	require.NoError(t, errors.Join(err, cluster.Freeze(0)))
-	o.spans.Reset()
+	rig.Bubble(t, func(t *testing.T) {
+		cluster := rig.Fake(t, 3)
+		o := observe(t, cluster, sdktrace.AlwaysSample())
+		keys := append(rig.KeysOn(cluster, 0, 2, "secret:"), rig.KeysOn(cluster, 1, 2, "secret:")...)
+		_, err := o.GetMany(t.Context(), keys)
+		require.NoError(t, errors.Join(err, cluster.Freeze(0)))
+		o.spans.Reset()
 
-	ctx, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
-	defer cancel()
-	_, err = o.DeleteMany(ctx, keys)
-	require.Error(t, err)
-	call, exchanges := o.lastCall()
-	require.Len(t, exchanges, 2)
-	assert.Equal(t, codes.Unset, exchanges[0].Status.Code)
-	for _, span := range []tracetest.SpanStub{call, exchanges[1]} {
-		assert.Equal(t, codes.Error, span.Status.Code)
-		assert.Subset(t, span.Attributes, []attribute.KeyValue{attribute.String("error.type", "timeout"), attribute.Int("redisbatch.items.unknown", 2)})
-	}
-	assert.NotContains(t, fmt.Sprintf("%+v", o.spans.GetSpans()), "secret")
+		ctx, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
+		defer cancel()
+		_, err = o.DeleteMany(ctx, keys)
+		require.Error(t, err)
+		call, exchanges := o.lastCall()
+		require.Len(t, exchanges, 2)
+		assert.Equal(t, codes.Unset, exchanges[0].Status.Code)
+		for _, span := range []tracetest.SpanStub{call, exchanges[1]} {
+			assert.Equal(t, codes.Error, span.Status.Code)
+			assert.Subset(t, span.Attributes, []attribute.KeyValue{attribute.String("error.type", "timeout"), attribute.Int("redisbatch.items.unknown", 2)})
+		}
+		assert.NotContains(t, fmt.Sprintf("%+v", o.spans.GetSpans()), "secret")
+	})
 }
 
 // pipelineCounter counts the pipelines of GETs on a go-redis client.
@@ -209,51 +211,55 @@ func (c *pipelineCounter) ProcessPipelineHook(next redis.ProcessPipelineHook) re
 }
 
 func TestCallsThatShareAPipelineKeepTheirOwnSpans(t *testing.T) {
-	const calls = 100
-	cluster := clustertest.Run(t, 1)
-	o := observe(t, cluster, sdktrace.AlwaysSample())
-	var pipelines pipelineCounter
-	o.rdb.OnNewNode(func(node *redis.Client) { node.AddHook(&pipelines) })
-	require.NoError(t, cluster.Delay(0, 50*time.Millisecond))
-	var callers sync.WaitGroup
-	for range calls {
-		callers.Go(func() {
-			_, err := o.GetMany(t.Context(), []string{"key"})
-			assert.NoError(t, err)
-		})
-	}
-	callers.Wait()
+	rig.Bubble(t, func(t *testing.T) {
+		const calls = 100
+		cluster := rig.Fake(t, 1)
+		o := observe(t, cluster, sdktrace.AlwaysSample())
+		var pipelines pipelineCounter
+		o.rdb.OnNewNode(func(node *redis.Client) { node.AddHook(&pipelines) })
+		require.NoError(t, cluster.Delay(0, 50*time.Millisecond))
+		var callers sync.WaitGroup
+		for range calls {
+			callers.Go(func() {
+				_, err := o.GetMany(t.Context(), []string{"key"})
+				assert.NoError(t, err)
+			})
+		}
+		callers.Wait()
 
-	require.Less(t, int(pipelines.Load()), calls)
-	traces := map[trace.TraceID][]string{}
-	for _, span := range o.spans.GetSpans() {
-		traces[span.SpanContext.TraceID()] = append(traces[span.SpanContext.TraceID()], span.Name)
-		assert.EqualValues(t, 1, valueOf(span.Attributes, "redisbatch.items").AsInt64())
-	}
-	require.Len(t, traces, calls)
-	for _, names := range traces {
-		assert.Equal(t, []string{"PIPELINE GET", "GetMany"}, names)
-	}
+		require.Less(t, int(pipelines.Load()), calls)
+		traces := map[trace.TraceID][]string{}
+		for _, span := range o.spans.GetSpans() {
+			traces[span.SpanContext.TraceID()] = append(traces[span.SpanContext.TraceID()], span.Name)
+			assert.EqualValues(t, 1, valueOf(span.Attributes, "redisbatch.items").AsInt64())
+		}
+		require.Len(t, traces, calls)
+		for _, names := range traces {
+			assert.Equal(t, []string{"PIPELINE GET", "GetMany"}, names)
+		}
+	})
 }
 
 func TestMetricsCountUnsampledCallsToo(t *testing.T) {
-	cluster := clustertest.Run(t, 3)
-	o := observe(t, cluster, sdktrace.NeverSample())
-	_, err := o.Do(t.Context(), []redisbatch.Op{redisbatch.Put("a", nil, 0), redisbatch.Get("b"), {}})
-	require.Error(t, err)
-	require.NoError(t, cluster.Stop(cluster.NodeOf("a")))
-	require.NoError(t, cluster.MoveSlot(redisbatch.Slot("a"), cluster.NodeOf("b")))
-	_, err = o.Do(t.Context(), []redisbatch.Op{redisbatch.Get("a")})
-	require.NoError(t, errors.Join(err, cluster.MoveSlot(redisbatch.Slot("b"), 1)))
-	_, err = o.Do(t.Context(), []redisbatch.Op{redisbatch.Get("b")})
-	require.NoError(t, err)
+	rig.Bubble(t, func(t *testing.T) {
+		cluster := rig.Fake(t, 3)
+		o := observe(t, cluster, sdktrace.NeverSample())
+		_, err := o.Do(t.Context(), []redisbatch.Op{redisbatch.Put("a", nil, 0), redisbatch.Get("b"), {}})
+		require.Error(t, err)
+		require.NoError(t, cluster.Stop(cluster.NodeOf("a")))
+		require.NoError(t, cluster.MoveSlot(redisbatch.Slot("a"), cluster.NodeOf("b")))
+		_, err = o.Do(t.Context(), []redisbatch.Op{redisbatch.Get("a")})
+		require.NoError(t, errors.Join(err, cluster.MoveSlot(redisbatch.Slot("b"), 1)))
+		_, err = o.Do(t.Context(), []redisbatch.Op{redisbatch.Get("b")})
+		require.NoError(t, err)
 
-	assert.Equal(t, map[string]int64{
-		"db.client.operation.duration 0": 2, "db.client.operation.duration 0 invalid": 1, "redisbatch.batch.size": 5,
-		"redisbatch.items ok": 2, "redisbatch.items not_found": 2, "redisbatch.items failed": 1,
-		"redisbatch.retries": 1, "redisbatch.redirects": 1,
-	}, o.collect(t, "db.namespace", "error.type", "redisbatch.status"))
-	assert.Empty(t, o.spans.GetSpans())
+		assert.Equal(t, map[string]int64{
+			"db.client.operation.duration 0": 2, "db.client.operation.duration 0 invalid": 1, "redisbatch.batch.size": 5,
+			"redisbatch.items ok": 2, "redisbatch.items not_found": 2, "redisbatch.items failed": 1,
+			"redisbatch.retries": 1, "redisbatch.redirects": 1,
+		}, o.collect(t, "db.namespace", "error.type", "redisbatch.status"))
+		assert.Empty(t, o.spans.GetSpans())
+	})
 }
 
 func TestErrorsFallIntoFewTypes(t *testing.T) {

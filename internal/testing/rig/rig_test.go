@@ -77,7 +77,7 @@ func TestTheLibrarysGoroutinesAreCounted(t *testing.T) {
 			_, err := client.DeleteMany(t.Context(), keys)
 			done <- err
 		}()
-		require.Eventually(t, func() bool { return rig.Goroutines() > 0 && own() > 0 }, 2*time.Second, time.Millisecond)
+		require.Eventually(t, func() bool { return rig.Goroutines() > 0 && own() > 0 }, 30*time.Second, time.Millisecond)
 		t.Run("another test", func(t *testing.T) { assert.Zero(t, rig.OwnGoroutines(t)()) })
 		require.NoError(t, errors.Join(cluster.Resume(0), cluster.Resume(1), <-done))
 		require.Eventually(t, idle, 10*time.Second, time.Millisecond)
