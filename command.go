@@ -52,26 +52,6 @@ func Command(name, key string, args ...any) Op {
 	return op
 }
 
-// Script runs Lua source with EVAL, with key as KEYS[1] and args, which are as for
-// [Command], as ARGV. It is OK with its Reply, or NotFound if the reply is nil. The
-// script must touch no other key.
-//
-// It is a write. A script that raises an error keeps what it wrote before, so its
-// status is then Unknown.
-func Script(source, key string, args ...any) Op {
-	op := Op{kind: opScript, key: key}
-	size, err := sizeOf(key, args)
-	switch {
-	case err != nil:
-		return refuse(op, err)
-	case len(source) > min(maxArgument, maxRequest-size-len(key)):
-		return refuse(op, errHugeRequest)
-	}
-	request := resp.AppendArg(begin(make([]byte, 0, size+len(source)+32), "eval", source, 2+len(args)), "1")
-	op.keyAt, op.request = int32(len(request)), appendArgs(request, args)
-	return op
-}
-
 var errCommandName = invalid("a command's name must be one word, or two with a subcommand")
 
 // appendName appends name in lower case, with one space between its words, and
@@ -171,8 +151,8 @@ var refusedCommands = byName(map[string]string{
 	"changes the state of a shared connection": `asking, auth, client, discard, exec, hello, himport, monitor, multi, psubscribe,
 		psync, punsubscribe, quit, readonly, readwrite, replconf, reset, select, ssubscribe, subscribe, sunsubscribe, sync,
 		unsubscribe, unwatch, watch`,
-	"does not take its key first: use Script": `eval, eval_ro, evalsha, evalsha_ro, fcall, fcall_ro`,
-	"does not take its key first":             `bitop, lmpop, msetex, sintercard, zdiff, zinter, zintercard, zmpop, zunion`,
+	"does not take its key first: use Script or Eval": `eval, eval_ro, evalsha, evalsha_ro, fcall, fcall_ro`,
+	"does not take its key first":                     `bitop, lmpop, msetex, sintercard, zdiff, zinter, zintercard, zmpop, zunion`,
 	"is about a whole server, not a key": `acl, bgrewriteaof, bgsave, cluster, command, config, dbsize, debug, echo, failover,
 		flushall, flushdb, function, info, keys, lastsave, latency, module, ping, pubsub, randomkey, replicaof, role, save, scan,
 		script, shutdown, slaveof, slowlog, swapdb, time`,

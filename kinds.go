@@ -29,6 +29,8 @@ const (
 	opCursorCommand
 	opWriteCommand
 	opScript
+	opEval
+	opEvalRO
 	opAtomicRead
 	opAtomicWrite
 	numKinds
@@ -62,6 +64,7 @@ var kinds = [numKinds]kindRow{
 	opExists:        {name: "Exists", encode: onKey("exists"), decode: decodeCount},
 	opReadCommand:   {name: "Command", prebuilt: true, encode: encodeCommand, decode: decodeReply},
 	opCursorCommand: {name: "Command", prebuilt: true, primaryOnly: true, encode: encodeCommand, decode: decodeReply},
+	opEvalRO:        {name: "EvalRO", prebuilt: true, encode: encodeCommand, decode: decodeReply},
 	opAtomicRead:    {name: "Atomic", prebuilt: true, atomic: true, primaryOnly: true, encode: encodeAtomic},
 
 	opGetAndExpire: {
@@ -78,6 +81,7 @@ var kinds = [numKinds]kindRow{
 	opIncrement:     {name: "Increment", writes: true, encode: encodeIncrement, decode: decodeInteger, noEffect: errorreply.NoEffect},
 	opWriteCommand:  {name: "Command", writes: true, prebuilt: true, encode: encodeCommand, decode: decodeReply, noEffect: errorreply.NoEffect},
 	opScript:        {name: "Script", writes: true, prebuilt: true, encode: encodeCommand, decode: decodeReply, noEffect: errorreply.ScriptNotRun},
+	opEval:          {name: "Eval", writes: true, prebuilt: true, encode: encodeCommand, decode: decodeReply, noEffect: errorreply.ScriptNotRun},
 	opAtomicWrite:   {name: "Atomic", writes: true, prebuilt: true, atomic: true, encode: encodeAtomic, noEffect: errorreply.NoEffect},
 }
 

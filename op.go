@@ -1,6 +1,7 @@
 package redisbatch
 
 import (
+	"bytes"
 	"fmt"
 	"slices"
 	"strings"
@@ -16,8 +17,8 @@ type Item struct {
 	TTL   time.Duration // 0 for no expiry; rounded up to whole milliseconds
 }
 
-// Op is one operation on one key, for [Client.Do]. It may refer to the slices it
-// was made from, so leave them alone until Do has returned.
+// Op is one operation for [Client.Do], on one key or on keys of one slot. It may refer
+// to the slices it was made from, so leave them alone until Do has returned.
 //
 // In every put, a ttl of 0 leaves the key without expiry. TTLs round up to
 // whole milliseconds. The empty key is legal, and a nil value is the empty
@@ -44,7 +45,7 @@ type opExtra struct {
 	moreKeys []string // of an Eval or Atomic, beside Op.key; nil if it has only that one
 }
 
-// Key returns the key that op is about.
+// Key returns the key that op is about, or the first if it has several.
 func (op Op) Key() string { return op.key }
 
 // keys yields every key of op, and may repeat one.
@@ -130,13 +131,15 @@ func Increment(key string, by int64, ttl time.Duration) Op {
 	return Op{kind: opIncrement, key: key, by: by, ttl: ttl}
 }
 
-// Atomic runs ops, which must all be on one key, as one MULTI/EXEC in one round
-// trip. Nothing else runs between them, but nothing is rolled back either.
+// Atomic runs ops, whose keys must share a slot, as one MULTI/EXEC. Nothing else runs
+// between them, but nothing is rolled back either. It is ordered with the call's other
+// ops on each of its keys.
 //
 // It is OK if every op was answered, with NotFound and Conflict too; Failed if none
 // ran; and Unknown if one was refused while others ran, or if the reply to a write
 // is lost. [Result.Parts] tells what became of each. An Atomic that is empty, that
-// holds another, or that is over several keys fails with [ErrInvalid].
+// holds another, or that is over several slots fails with [ErrInvalid]. While its slot
+// is half moved, one with several keys may be Failed and [Retryable]. It is never split.
 //
 // A write that comes after an op that needs EVAL is itself sent inside a script,
 // because Valkey 9.1 can otherwise lose it during an atomic slot migration.
@@ -155,7 +158,7 @@ func Atomic(ops ...Op) Op {
 			return refuse(op, errNestedAtomic)
 		case err != nil:
 			return refuse(op, err)
-		case part.key != op.key:
+		case part.key != op.key && Slot(part.key) != Slot(op.key):
 			return refuse(op, errAtomicKeys)
 		case partSize > maxRequest-size:
 			return refuse(op, errHugeRequest)
@@ -171,15 +174,20 @@ func Atomic(ops ...Op) Op {
 	for i := range ops {
 		start, row := len(op.request), &kinds[ops[i].kind]
 		op.extra.parts[i], op.request = ops[i].kind, row.encode(op.request, ops[i])
+		for key := range ops[i].keys {
+			if key != op.key {
+				op.extra.moreKeys = append(op.extra.moreKeys, key)
+			}
+		}
 		switch {
-		case string(resp.CommandName(op.request[start:])) == "eval":
+		case bytes.HasPrefix(resp.CommandName(op.request[start:]), []byte("eval")):
 			afterScript = true
 		case afterScript && row.writes:
 			args, rest := resp.CutArray(string(op.request[start:]))
 			if args > maxScriptArgs {
 				return refuse(op, errAfterScript)
 			}
-			op.request = append(beginScript(op.request[:start], scriptForward, op.key, args), rest...)
+			op.request = append(beginScript(op.request[:start], scriptForward, ops[i].key, args), rest...)
 		}
 	}
 	op.request = append(op.request, execCommand...)
@@ -223,7 +231,7 @@ var (
 	errEmptyAtomic  = invalid("an Atomic is empty: it has no ops")
 	errAfterScript  = invalid("a write that follows a script in an Atomic has over 7,900 arguments")
 	errNestedAtomic = invalid("an Atomic is nested in another")
-	errAtomicKeys   = invalid("an Atomic is over several keys: its ops must be on one key")
+	errAtomicKeys   = invalid("the keys of an Atomic are in several slots: give them one hash tag")
 )
 
 // check returns the bytes of keys and values that op sends, or why it must not be sent.

@@ -49,7 +49,8 @@ func (c *command) String() string {
 // keyOf returns the first key of a command, or nil.
 func keyOf(args []any) any {
 	at := 1
-	if args[0] == "eval" {
+	switch args[0] {
+	case "eval", "eval_ro", "evalsha", "evalsha_ro":
 		at = 3
 	}
 	if at < len(args) {

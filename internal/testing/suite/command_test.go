@@ -339,7 +339,7 @@ func TestABadNewOpFailsAloneWithAReason(t *testing.T) {
 		"a blank name":         redisbatch.Command(" ", "secret"),
 		"an empty Atomic":      redisbatch.Atomic(),
 		"a nested Atomic":      redisbatch.Atomic(redisbatch.Atomic(redisbatch.Get("secret"))),
-		"two keys":             redisbatch.Atomic(redisbatch.Put("{t}secret", nil, 0), redisbatch.Put("{t}other", nil, 0)),
+		"two slots":            redisbatch.Atomic(redisbatch.Put("{t}secret", nil, 0), redisbatch.Put("{u}other", nil, 0)),
 		"a zero part":          redisbatch.Atomic(redisbatch.Put("", nil, 0), redisbatch.Op{}),
 		"an invalid part":      redisbatch.Atomic(redisbatch.Put("secret", nil, 0), redisbatch.Expire("secret", 0)),
 		"a blocking part":      redisbatch.Atomic(redisbatch.Put("secret", nil, 0), redisbatch.Command("BLPOP", "secret", 0)),
