@@ -22,16 +22,24 @@ import (
 	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
 
-// eachMode runs test with leases and without.
+// eachMode is each with leases and without.
 func eachMode(t *testing.T, test func(t *testing.T, w *world, mode func(*config))) {
-	t.Parallel()
+	modes(t, each, test)
+}
+
+// everyMode is everywhere with leases and without.
+func everyMode(t *testing.T, test func(t *testing.T, w *world, mode func(*config))) {
+	modes(t, everywhere, test)
+}
+
+func modes(t *testing.T, run func(*testing.T, func(*testing.T, *world)), test func(*testing.T, *world, func(*config))) {
 	for name, mode := range map[string]func(*config){"leases": func(*config) {}, "NoLeases": noLeases} {
-		t.Run(name, func(t *testing.T) { each(t, func(t *testing.T, w *world) { test(t, w, mode) }) })
+		t.Run(name, func(t *testing.T) { run(t, func(t *testing.T, w *world) { test(t, w, mode) }) })
 	}
 }
 
 func TestMissesAreLoadedTogetherAndStoredBeforeTheReturn(t *testing.T) {
-	eachMode(t, func(t *testing.T, w *world, mode func(*config)) {
+	everyMode(t, func(t *testing.T, w *world, mode func(*config)) {
 		c := w.cache(mode)
 		w.write("absent", "")
 		assert.Equal(t, valuesOf("a", "b"), w.get(c, "a", "b", "a", "absent"))
@@ -57,7 +65,7 @@ func TestHitsCostOneExchangePerNode(t *testing.T) {
 		keys, exchanges := keysOf(1000), 0
 		require.NoError(t, w.cache().PutMany(t.Context(), valuesOf(keys...)))
 		client := w.hooked(redisbatch.Hooks{Exchange: func(context.Context, redisbatch.ExchangeInfo) { exchanges++ }})
-		assert.Equal(t, valuesOf(keys...), w.get(w.cacheOn(client, unhurried), keys...))
+		assert.Equal(t, valuesOf(keys...), w.get(w.cacheOn(client), keys...))
 		assert.Equal(t, 3, exchanges)
 	})
 }
@@ -129,7 +137,7 @@ func (picky) Unmarshal(data []byte) (string, error) {
 func pickyCodec(cfg *config) { cfg.Codec = picky{} }
 
 func TestWhatDoesNotDecodeIsLoadedAgainAndReplaced(t *testing.T) {
-	eachMode(t, func(t *testing.T, w *world, mode func(*config)) {
+	everyMode(t, func(t *testing.T, w *world, mode func(*config)) {
 		c := w.cache(mode, pickyCodec)
 		require.NoError(t, c.PutMany(t.Context(), valuesOf("a", "c")))
 		w.store("b", "bad")
@@ -146,7 +154,7 @@ func TestWhatDoesNotDecodeIsLoadedAgainAndReplaced(t *testing.T) {
 }
 
 func TestWhatDoesNotEncodeIsReturnedAndNotStored(t *testing.T) {
-	eachMode(t, func(t *testing.T, w *world, mode func(*config)) {
+	everyMode(t, func(t *testing.T, w *world, mode func(*config)) {
 		c := w.cache(mode, pickyCodec)
 		assert.Equal(t, valuesOf("bad", "panic", "a"), w.get(c, "bad", "panic", "a"))
 		assert.Equal(t, []string{"", "", valueOf("a")}, []string{w.stored("bad"), w.stored("panic"), w.stored("a")})
@@ -161,7 +169,7 @@ func TestWhatDoesNotEncodeIsReturnedAndNotStored(t *testing.T) {
 }
 
 func TestAKeyOfAnotherTypeIsLoadedAtOnceAndLeftAlone(t *testing.T) {
-	eachMode(t, func(t *testing.T, w *world, mode func(*config)) {
+	everyMode(t, func(t *testing.T, w *world, mode func(*config)) {
 		require.NoError(t, w.rdb.RPush(t.Context(), "list", "x").Err())
 		c := w.cache(mode)
 		assert.Equal(t, valuesOf("list", "a"), w.get(c, "list", "a"))
@@ -233,7 +241,7 @@ func TestWithoutALoaderItGetsAndPuts(t *testing.T) {
 }
 
 func TestRefreshReplacesWhatIsCached(t *testing.T) {
-	eachMode(t, func(t *testing.T, w *world, mode func(*config)) {
+	everyMode(t, func(t *testing.T, w *world, mode func(*config)) {
 		c := w.cache(mode)
 		w.get(c, "changed", "removed")
 		w.write("changed", "v2")
@@ -453,7 +461,6 @@ func (w *world) user(rules string) func(*redis.ClusterOptions) {
 }
 
 func TestTheReleasedACLLineIsEnough(t *testing.T) {
-	t.Parallel()
 	rig.EachWay(t, func(t *testing.T, way rig.Way) {
 		w := newWorld(t, way, rig.SharedReal(t))
 		c := w.cacheOn(w.client(w.user(releasedACL)), refreshAfter(time.Minute))

@@ -88,7 +88,7 @@ func TestEachKindOfEntryIsGolden(t *testing.T) {
 }
 
 func TestRefreshAfterStoresAStampAndAReloadCarriesIt(t *testing.T) {
-	each(t, func(t *testing.T, w *world) {
+	everywhere(t, func(t *testing.T, w *world) {
 		var during string
 		c := w.cache(refreshAfter(time.Minute), loading(func(ctx context.Context, keys []string) (map[string]string, error) {
 			during = w.stored("k")
@@ -138,8 +138,7 @@ func TestTheDefaultCodecStoresPlainJSON(t *testing.T) {
 		Name string `json:"name"`
 	}
 	each(t, func(t *testing.T, w *world) {
-		c, err := New(w.client(), Config[int, user]{Key: strconv.Itoa, TTL: time.Hour})
-		require.NoError(t, err)
+		c := newCache(w, w.client(), Config[int, user]{Key: strconv.Itoa, TTL: time.Hour})
 		require.NoError(t, c.PutMany(t.Context(), map[int]user{1: {"one"}}))
 		assert.Equal(t, `{"name":"one"}`, w.stored("1"))
 		w.store("2", `{"name":"two"}`)

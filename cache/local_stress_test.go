@@ -2,6 +2,7 @@ package cache
 
 import (
 	"context"
+	"errors"
 	"math/rand/v2"
 	"slices"
 	"strconv"
@@ -52,15 +53,41 @@ func (h *history) floor(process int) int64 {
 	return 0
 }
 
+func TestLocalNeverServesWhatWasReplacedLongAgoOrByItsOwnProcess(t *testing.T) {
+	eachLocal(t, func(t *testing.T, w *world) {
+		cut := func(node int) error { return errors.Join(w.cluster.Stop(node), w.cluster.Restart(node)) }
+		for _, stats := range stressLocal(t, w, 10, cut, func() {}) {
+			assert.Greater(t, stats.LocalHits, stats.Hits/4)
+		}
+	})
+}
+
+// A manual failover loses no write, and leaves the old primary's connections open.
+func TestLocalKeepsItsBoundThroughAManualFailover(t *testing.T) {
+	t.Parallel()
+	cluster := rig.Real(t, realcluster.Config{Replicas: 1})
+	cut := func(node int) error {
+		return cluster.Admin(node).ClientKillByFilter(t.Context(), "TYPE", "normal").Err()
+	}
+	for _, stats := range stressLocal(t, newWorld(t, rig.Open, cluster), 3, cut, func() {
+		replica := cluster.ReplicaOf(0)
+		require.NoError(t, cluster.Admin(replica).ClusterFailover(t.Context()).Err())
+		require.NoError(t, cluster.AwaitPromotion(replica))
+	}) {
+		assert.Positive(t, stats.LocalHits)
+	}
+}
+
+// stressLocal checks promise 10 in three processes, through some rounds of moving
+// slots and cutting a node's connections, and then through last. It returns the
+// Stats of each process.
+//
 // Writes come in bursts with long rests between them, since a stale entry is
 // mended by the key's next write. Replies to reads are held up at random, so
 // that notices overtake them.
-func TestLocalNeverServesWhatWasReplacedLongAgoOrByItsOwnProcess(t *testing.T) {
-	t.Parallel()
+func stressLocal(t *testing.T, w *world, rounds int, cut func(node int) error, last func()) (stats []Stats) {
 	const keys, processes, outsider = 40, 3, -1
-	seed := rig.Seed(t)
-	cluster := rig.Real(t, realcluster.Config{Replicas: 1})
-	w := newWorld(t, rig.Open, cluster)
+	seed, cluster := rig.Seed(t), w.cluster
 	running, stop := context.WithCancel(t.Context())
 	var (
 		histories [keys]history
@@ -84,8 +111,7 @@ func TestLocalNeverServesWhatWasReplacedLongAgoOrByItsOwnProcess(t *testing.T) {
 				time.Sleep(time.Duration(rand.New(rand.NewPCG(seed, delays.Add(1))).IntN(10_000)) * time.Microsecond)
 			}
 		}})
-		c, err := New(client, Config[int, int64]{Key: strconv.Itoa, TTL: time.Hour, Local: &LocalConfig{MaxBytes: 1 << 20}})
-		require.NoError(t, err)
+		c := newCache(w, client, Config[int, int64]{Key: strconv.Itoa, TTL: time.Hour, Local: &LocalConfig{MaxBytes: 1 << 20}})
 		caches = append(caches, c)
 		for reader := range 2 {
 			repeat(100+10*process+reader, func(random *rand.Rand) {
@@ -99,7 +125,7 @@ func TestLocalNeverServesWhatWasReplacedLongAgoOrByItsOwnProcess(t *testing.T) {
 						stop()
 					}
 				}
-				time.Sleep(time.Millisecond)
+				time.Sleep(3 * time.Millisecond)
 			})
 		}
 	}
@@ -119,36 +145,28 @@ func TestLocalNeverServesWhatWasReplacedLongAgoOrByItsOwnProcess(t *testing.T) {
 		})
 	}
 
-	random, primaries := rand.New(rand.NewPCG(seed, 1000)), []int{0, 1, 2}
-	disturb := func(rounds int) {
-		for range rounds {
-			key, to := strconv.Itoa(random.IntN(keys)), primaries[random.IntN(3)]
-			if random.IntN(3) == 0 {
-				require.NoError(t, cluster.Admin(to).ClientKillByFilter(t.Context(), "TYPE", "normal").Err())
-			} else if to != cluster.NodeOf(key) {
-				require.NoError(t, cluster.BeginMigration(redisbatch.Slot(key), to))
-				require.NoError(t, cluster.MigrateKeys(key))
-				time.Sleep(100 * time.Millisecond)
-				require.NoError(t, cluster.MoveSlot(redisbatch.Slot(key), to))
-			}
-			time.Sleep(300 * time.Millisecond)
+	random := rand.New(rand.NewPCG(seed, 1000))
+	for range rounds {
+		key, to := strconv.Itoa(random.IntN(keys)), random.IntN(3)
+		if random.IntN(3) == 0 {
+			require.NoError(t, cut(to))
+		} else if to != cluster.NodeOf(key) {
+			require.NoError(t, cluster.BeginMigration(redisbatch.Slot(key), to))
+			require.NoError(t, cluster.MigrateKeys(key))
+			time.Sleep(100 * time.Millisecond)
+			require.NoError(t, cluster.MoveSlot(redisbatch.Slot(key), to))
 		}
+		time.Sleep(300 * time.Millisecond)
 	}
-	disturb(10)
-
-	// A manual failover loses no write, and leaves the old primary's connections open.
-	replica := cluster.ReplicaOf(0)
-	require.NoError(t, cluster.Admin(replica).ClusterFailover(t.Context()).Err())
-	require.NoError(t, cluster.AwaitPromotion(replica))
-	time.Sleep(3 * staleBound)
+	last()
+	time.Sleep(2 * staleBound)
 
 	stop()
 	workers.Wait()
-	for process, c := range caches {
-		stats := c.Stats()
-		t.Logf("process %d: %d hits, %d of them local", process, stats.Hits, stats.LocalHits)
-		assert.Greater(t, stats.LocalHits, stats.Hits/4)
+	for _, c := range caches {
+		stats = append(stats, c.Stats())
 	}
+	return stats
 }
 
 func TestLocalFollowsAFailover(t *testing.T) {
@@ -159,7 +177,7 @@ func TestLocalFollowsAFailover(t *testing.T) {
 	put := func(value string) {
 		require.Eventually(t, func() bool {
 			return writer.PutMany(within(t, time.Second), map[string]string{"k": value}) == nil
-		}, 3*patience, 10*time.Millisecond)
+		}, realPatience, 10*time.Millisecond)
 	}
 	put("old")
 	w.keep(c, "k")

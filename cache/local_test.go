@@ -20,8 +20,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/redisbatch/redisbatch"
-	"github.com/redisbatch/redisbatch/internal/testing/faultnet"
-	"github.com/redisbatch/redisbatch/internal/testing/realcluster"
+	"github.com/redisbatch/redisbatch/clustertest"
 	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
 
@@ -30,8 +29,13 @@ const staleBound = time.Second
 
 // eachLocal is each for Local, which needs Open.
 func eachLocal(t *testing.T, test func(t *testing.T, w *world)) {
-	t.Parallel()
-	rig.Each(t, func(t *testing.T, cluster rig.Cluster) { test(t, newWorld(t, rig.Open, cluster)) })
+	rig.Bubble(t, func(t *testing.T) { test(t, newWorld(t, rig.Open, new(clustertest.Network).Run(t, 3))) })
+}
+
+// everyLocal is everywhere for Local.
+func everyLocal(t *testing.T, test func(t *testing.T, w *world)) {
+	t.Run("virtual", func(t *testing.T) { eachLocal(t, test) })
+	t.Run("real", func(t *testing.T) { test(t, newWorld(t, rig.Open, rig.SharedReal(t))) })
 }
 
 func withLocal(cfg *config) { cfg.Local = &LocalConfig{MaxBytes: 1 << 20} }
@@ -39,9 +43,9 @@ func withLocal(cfg *config) { cfg.Local = &LocalConfig{MaxBytes: 1 << 20} }
 // keep returns once a read of keys has come wholly from memory, and what it read.
 func (w *world) keep(c *Cache[string, string], keys ...string) (values map[string]string) {
 	w.t.Helper()
-	for deadline := time.Now().Add(3 * patience); ; time.Sleep(time.Millisecond) {
+	for deadline := time.Now().Add(3 * w.patience()); ; time.Sleep(time.Millisecond) {
 		before := c.Stats().LocalHits
-		values, _ = c.GetMany(within(w.t, patience), keys)
+		values, _ = c.GetMany(within(w.t, w.patience()), keys)
 		if c.Stats().LocalHits-before == uint64(len(keys)) {
 			return values
 		}
@@ -60,7 +64,7 @@ func (w *world) sees(c *Cache[string, string], key, want string) {
 			return
 		}
 		require.False(w.t, late && value != "", "it still reads %q", value)
-		require.Less(w.t, time.Since(changed), 3*patience)
+		require.Less(w.t, time.Since(changed), 3*w.patience())
 	}
 }
 
@@ -103,8 +107,7 @@ func TestLocalHitsDoNotReachRedis(t *testing.T) {
 
 func TestEachCallerGetsItsOwnLocalValue(t *testing.T) {
 	eachLocal(t, func(t *testing.T, w *world) {
-		c, err := New(w.client(), Config[string, []byte]{Key: strings.Clone, TTL: time.Hour, Codec: Bytes{}, Local: &LocalConfig{MaxBytes: 1 << 20}})
-		require.NoError(t, err)
+		c := newCache(w, w.client(), Config[string, []byte]{Key: strings.Clone, TTL: time.Hour, Codec: Bytes{}, Local: &LocalConfig{MaxBytes: 1 << 20}})
 		rows := map[string][]byte{"a": []byte("one"), "b": []byte("two"), "empty": {}}
 		require.NoError(t, c.PutMany(t.Context(), rows))
 		w.store("leased", string(newLease()))
@@ -142,8 +145,7 @@ func (c counting) Unmarshal(data []byte) (page, error) {
 func TestAPlainValueIsKeptDecodedAndWeighedAsSuch(t *testing.T) {
 	eachLocal(t, func(t *testing.T, w *world) {
 		codec := counting{new(atomic.Int64)}
-		c, err := New(w.client(), Config[string, page]{Key: strings.Clone, TTL: time.Hour, Codec: codec, Local: &LocalConfig{MaxBytes: 1 << 20}})
-		require.NoError(t, err)
+		c := newCache(w, w.client(), Config[string, page]{Key: strings.Clone, TTL: time.Hour, Codec: codec, Local: &LocalConfig{MaxBytes: 1 << 20}})
 		w.store("k", "5000")
 		w.store("junk", "no number")
 		get := func() bool {
@@ -158,14 +160,13 @@ func TestAPlainValueIsKeptDecodedAndWeighedAsSuch(t *testing.T) {
 		assert.Nil(t, c.local.get("junk", time.Now()))
 
 		before := codec.decodes.Load()
-		_, _, err = c.Get(t.Context(), "k")
+		_, _, err := c.Get(t.Context(), "k")
 		require.NoError(t, err)
 		assert.Equal(t, before, codec.decodes.Load())
 	})
 }
 
 func TestAValueThatCopiesWouldShareIsNotPlain(t *testing.T) {
-	t.Parallel()
 	for _, zero := range []any{[]byte(nil), map[int]int(nil), new(int), [1]any{}, struct{ a, b time.Time }{}, struct{ f func() }{}, make(chan int)} {
 		_, plain := plainSize(reflect.ValueOf(zero))
 		assert.False(t, plain, "%T", zero)
@@ -199,9 +200,9 @@ func TestLocalSeesItsOwnWritesBeforeTheirNotices(t *testing.T) {
 }
 
 func TestALocalEntryGoesWhenItsKeyChanges(t *testing.T) {
-	eachLocal(t, func(t *testing.T, w *world) {
-		var faults faultnet.Dialer
-		c, slot := w.cacheOn(w.client(through(&faults)), withLocal, loading(nil)), redisbatch.Slot("k")
+	everyLocal(t, func(t *testing.T, w *world) {
+		client, faults := w.faulty()
+		c, slot := w.cacheOn(client, withLocal, loading(nil)), redisbatch.Slot("k")
 		next := func() int { return (w.cluster.NodeOf("k") + 1) % 3 }
 		for _, tc := range []struct {
 			name   string
@@ -231,6 +232,9 @@ func TestALocalEntryGoesWhenItsKeyChanges(t *testing.T) {
 				return w.rdb.Set(t.Context(), "k", "new", 0).Err()
 			}, "new"},
 		} {
+			if w.real && strings.Contains(tc.name, "connection") { // only the network differs, and they take seconds
+				continue
+			}
 			t.Log(tc.name)
 			w.store("k", "old")
 			w.sees(c, "k", "old")
@@ -315,11 +319,7 @@ func TestANoticeThatOvertakesAReplyKeepsItOut(t *testing.T) {
 
 func TestALocalEntryEndsWithItsTTLOrMaxAge(t *testing.T) {
 	eachLocal(t, func(t *testing.T, w *world) {
-		if cluster, ok := w.cluster.(*realcluster.Cluster); ok { // so that no notice comes
-			admin := cluster.Admin(cluster.NodeOf("k"))
-			require.NoError(t, admin.ConfigSet(t.Context(), "hz", "1").Err())
-			t.Cleanup(func() { assert.NoError(t, admin.ConfigSet(context.Background(), "hz", "10").Err()) })
-		}
+		// The in-process cluster expires nothing by itself, so no notice comes.
 		const life = 300 * time.Millisecond
 		byTTL, byAge := w.cache(withLocal, func(cfg *config) { cfg.TTL = life }), w.cache(withLocal, func(cfg *config) { cfg.Local.MaxAge = life })
 		for key, c := range map[string]*Cache[string, string]{"k": byTTL, "other": byAge} {
@@ -351,7 +351,6 @@ func TestLocalNeedsAClientFromOpen(t *testing.T) {
 }
 
 func TestWhereTrackingIsRefusedReadsGoToRedis(t *testing.T) {
-	t.Parallel()
 	w := newWorld(t, rig.Open, rig.SharedReal(t))
 	for rules, refused := range map[string]string{releasedACL: "CLIENT TRACKING", releasedACL + " +client|tracking": "CLUSTER NODES"} {
 		c := w.cacheOn(w.client(w.user(rules)), withLocal)
@@ -393,7 +392,10 @@ func inOwnProcess(t *testing.T, test func(*testing.T)) {
 
 // It measures the whole heap, where an earlier test's timers can hold its Clients
 // for seconds and let go of them between two readings.
-func TestLocalKeepsTheHeapWithinTwiceMaxBytes(t *testing.T) { inOwnProcess(t, testLocalHeap) }
+func TestLocalKeepsTheHeapWithinTwiceMaxBytes(t *testing.T) {
+	t.Parallel()
+	inOwnProcess(t, testLocalHeap)
+}
 
 func testLocalHeap(t *testing.T) {
 	const maxBytes = 1 << 20
@@ -423,10 +425,10 @@ func testLocalHeap(t *testing.T) {
 			}
 		}
 		client := w.client()
-		pass(w.cacheOn(client, unhurried), true)
+		pass(w.cacheOn(client), true)
 		without := heap()
 
-		c := w.cacheOn(client, unhurried, func(cfg *config) { cfg.Local = &LocalConfig{MaxBytes: maxBytes} })
+		c := w.cacheOn(client, func(cfg *config) { cfg.Local = &LocalConfig{MaxBytes: maxBytes} })
 		w.keep(c, keysOf(20)...)
 		pass(c, false)
 		grown := heap() - without
@@ -439,7 +441,6 @@ func testLocalHeap(t *testing.T) {
 }
 
 func TestTheRootPackageDoesNotImportOtter(t *testing.T) {
-	t.Parallel()
 	for pkg, want := range map[string]bool{"..": false, ".": true} {
 		deps, err := exec.Command("go", "list", "-deps", pkg).Output()
 		require.NoError(t, err)

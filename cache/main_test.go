@@ -4,7 +4,6 @@ import (
 	"context"
 	"flag"
 	"fmt"
-	"hash/crc32"
 	"math"
 	"slices"
 	"sync"
@@ -12,6 +11,7 @@ import (
 	"time"
 
 	"github.com/redis/go-redis/v9"
+	"github.com/redis/go-redis/v9/maintnotifications"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -23,15 +23,16 @@ import (
 )
 
 func TestMain(m *testing.M) {
-	// The tests mostly wait, but some have deadlines that a crowded CPU would miss.
-	_ = flag.Set("test.parallel", "4") // package testing has defined it
+	// The parallel tests mostly wait for real servers. Package testing has defined the flag.
+	_ = flag.Set("test.parallel", "4")
 	rig.Main(m)
 }
 
-var full = flag.Bool("cache.full", false, "run the tests of large batches with 45,000 and 500,000 keys")
+var full = flag.Bool("cache.full", false, "run the tests of large batches at their full size")
 
-// patience bounds a wait for something that must happen.
-const patience = 5 * time.Second
+// These bound a wait for something that must happen: in virtual time, and on real
+// servers, where the machine may be slow.
+const patience, realPatience = 5 * time.Second, time.Minute
 
 type (
 	config   = Config[string, string]
@@ -44,6 +45,7 @@ type world struct {
 	way     rig.Way
 	cluster rig.Cluster
 	rdb     *redis.ClusterClient
+	real    bool
 
 	mu       sync.Mutex
 	rows     map[string]string // keys not here have valueOf(key); "" is absent
@@ -51,21 +53,31 @@ type world struct {
 	absorbed []error
 }
 
-// each runs test on the in-process cluster and on real servers, beside other
-// tests. One has Clients from Open and the other from New, and the test's name
-// decides which. REDISBATCH_WAY gives both the same.
+// each runs test in virtual time, with Clients from Open and from New.
 func each(t *testing.T, test func(t *testing.T, w *world)) {
-	t.Parallel()
-	ways, turn := rig.Ways(), int(crc32.ChecksumIEEE([]byte(t.Name()))>>1)
-	rig.Each(t, func(t *testing.T, cluster rig.Cluster) {
-		turn++
-		test(t, newWorld(t, ways[turn%len(ways)], cluster))
+	rig.Virtual(t, func(t *testing.T, way rig.Way, cluster *clustertest.Cluster) { test(t, newWorld(t, way, cluster)) })
+}
+
+// everywhere is each, and then the same on real servers. It is for tests of what
+// the servers do with the cache's commands, whose verdict does not depend on time.
+func everywhere(t *testing.T, test func(t *testing.T, w *world)) {
+	each(t, test)
+	t.Run("real", func(t *testing.T) {
+		rig.EachWay(t, func(t *testing.T, way rig.Way) { test(t, newWorld(t, way, rig.SharedReal(t))) })
 	})
 }
 
 func newWorld(t *testing.T, way rig.Way, cluster rig.Cluster) *world {
-	t.Log("Clients come from", way)
-	return &world{t: t, way: way, cluster: cluster, rdb: rig.Client(t, cluster.Addrs()), rows: map[string]string{}}
+	_, isReal := cluster.(*realcluster.Cluster)
+	rdb := rig.Client(t, cluster.Addrs(), rig.Via(cluster.Dial), rig.Unhurried)
+	return &world{t: t, way: way, cluster: cluster, rdb: rdb, real: isReal, rows: map[string]string{}}
+}
+
+func (w *world) patience() time.Duration {
+	if w.real {
+		return realPatience
+	}
+	return patience
 }
 
 func valueOf(key string) string { return "value of " + key }
@@ -91,11 +103,20 @@ func (w *world) client(tweaks ...func(*redis.ClusterOptions)) *redisbatch.Client
 }
 
 func (w *world) hooked(hooks redisbatch.Hooks, tweaks ...func(*redis.ClusterOptions)) *redisbatch.Client {
-	return w.way.Cluster(w.t, w.cluster.Addrs(), &redisbatch.Options{Hooks: hooks}, tweaks...).Client
+	if w.real {
+		tweaks = append(tweaks, rig.Unhurried)
+	}
+	tweaks = append(tweaks, func(o *redis.ClusterOptions) {
+		// go-redis asks for these with a lock held, which would stop the virtual clock on a slow link.
+		o.MaintNotificationsConfig = &maintnotifications.Config{Mode: maintnotifications.ModeDisabled}
+	})
+	return w.way.On(w.t, w.cluster, &redisbatch.Options{Hooks: hooks}, tweaks...).Client
 }
 
-func through(faults *faultnet.Dialer) func(*redis.ClusterOptions) {
-	return func(o *redis.ClusterOptions) { o.Dialer = faults.Dial }
+// faulty returns a Client whose connections go through a fault network.
+func (w *world) faulty() (*redisbatch.Client, *faultnet.Dialer) {
+	faults := &faultnet.Dialer{Base: w.cluster.Dial}
+	return w.client(rig.Via(faults.Dial)), faults
 }
 
 func (w *world) addrOf(key string) string { return w.cluster.Addrs()[w.cluster.NodeOf(key)] }
@@ -131,6 +152,14 @@ func (w *world) cacheOn(client *redisbatch.Client, tweaks ...func(*config)) *Cac
 	for _, tweak := range tweaks {
 		tweak(&cfg)
 	}
+	return newCache(w, client, cfg)
+}
+
+// newCache returns a Cache that is closed when the test ends.
+func newCache[K comparable, V any](w *world, client *redisbatch.Client, cfg Config[K, V]) *Cache[K, V] {
+	if w.real && cfg.RedisTimeout == 0 { // a slow machine must not send keys to the source
+		cfg.RedisTimeout = realPatience
+	}
 	c, err := New(client, cfg)
 	require.NoError(w.t, err)
 	w.t.Cleanup(func() { assert.NoError(w.t, c.Close()) })
@@ -138,11 +167,6 @@ func (w *world) cacheOn(client *redisbatch.Client, tweaks ...func(*config)) *Cac
 }
 
 func loading(load loadFunc) func(*config) { return func(cfg *config) { cfg.Load = load } }
-
-// unhurried is for a test that fills a thousand keys. Under the race detector the
-// in-process cluster can take longer over that than a step's default 2 s, and
-// the cache would rightly go round it.
-func unhurried(cfg *config) { cfg.RedisTimeout, cfg.LoadTimeout = time.Minute, time.Minute }
 
 func noLeases(cfg *config) { cfg.NoLeases = true }
 
@@ -191,12 +215,12 @@ func (w *world) store(key, value string) {
 
 func (w *world) await(condition func() bool) {
 	w.t.Helper()
-	require.Eventually(w.t, condition, patience, time.Millisecond)
+	require.Eventually(w.t, condition, w.patience(), time.Millisecond)
 }
 
 func (w *world) get(c *Cache[string, string], keys ...string) map[string]string {
 	w.t.Helper()
-	values, err := c.GetMany(within(w.t, patience), keys)
+	values, err := c.GetMany(within(w.t, w.patience()), keys)
 	require.NoError(w.t, err)
 	return values
 }

@@ -17,8 +17,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/redisbatch/redisbatch"
-	"github.com/redisbatch/redisbatch/internal/testing/faultnet"
-	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
 
 // A stall holds the first Load after it has read the source.
@@ -63,15 +61,16 @@ func start(ctx context.Context, c *Cache[string, string], keys ...string) <-chan
 }
 
 // eachPeer runs test with a second caller in the same process, and in another.
-func eachPeer(t *testing.T, test func(t *testing.T, w *world, peerOf peerFunc)) {
-	t.Parallel()
+func eachPeer(t *testing.T, test func(t *testing.T, w *world, peerOf peerFunc)) { peers(t, each, test) }
+
+func peers(t *testing.T, run func(*testing.T, func(*testing.T, *world)), test func(*testing.T, *world, peerFunc)) {
 	t.Run("same process", func(t *testing.T) {
-		each(t, func(t *testing.T, w *world) {
+		run(t, func(t *testing.T, w *world) {
 			test(t, w, func(c *Cache[string, string]) *Cache[string, string] { return c })
 		})
 	})
 	t.Run("another process", func(t *testing.T) {
-		each(t, func(t *testing.T, w *world) {
+		run(t, func(t *testing.T, w *world) {
 			test(t, w, func(*Cache[string, string]) *Cache[string, string] { return w.cache() })
 		})
 	})
@@ -148,7 +147,7 @@ func TestALoadFromBeforeAnInvalidateReachesNobodyAfterIt(t *testing.T) {
 //	                      writes v2, Invalidate
 //	its fill is rejected
 func TestRefreshCannotUndoAnInvalidate(t *testing.T) {
-	each(t, func(t *testing.T, w *world) {
+	everywhere(t, func(t *testing.T, w *world) {
 		s := w.stall()
 		c, done := w.cache(loading(s.load)), make(chan error)
 		w.write("k", "v1")
@@ -314,14 +313,13 @@ func TestCallersOfABrokenSourceDoNotQueueUpToFail(t *testing.T) {
 func TestCallersThatShareALoadGetTheirOwnValuesAndItsAbsences(t *testing.T) {
 	each(t, func(t *testing.T, w *world) {
 		resume := make(chan struct{})
-		c, err := New(w.client(), Config[string, []byte]{
+		c := newCache(w, w.client(), Config[string, []byte]{
 			Key: func(key string) string { return key }, TTL: time.Hour, Codec: Bytes{},
 			Load: func(context.Context, []string) (map[string][]byte, error) {
 				<-resume
 				return map[string][]byte{"k": []byte("row")}, nil
 			},
 		})
-		require.NoError(t, err)
 		var callers sync.WaitGroup
 		for caller := range uint64(4) {
 			callers.Go(func() {
@@ -345,7 +343,7 @@ func TestEightProcessesLoadEachColdKeyOnce(t *testing.T) {
 		var processes sync.WaitGroup
 		begin := make(chan struct{})
 		for p := range 8 {
-			c := w.cacheOn(w.client(rig.Unhurried), unhurried, loading(func(ctx context.Context, keys []string) (map[string]string, error) {
+			c := w.cacheOn(w.client(), loading(func(ctx context.Context, keys []string) (map[string]string, error) {
 				time.Sleep(20 * time.Millisecond)
 				return w.load(ctx, keys)
 			}))
@@ -375,9 +373,9 @@ func TestEightProcessesLoadEachColdKeyOnce(t *testing.T) {
 //	                                      must not take that either
 func TestALoadWithoutALeaseServesNoCallThatBeganAfterIt(t *testing.T) {
 	each(t, func(t *testing.T, w *world) {
-		var faults faultnet.Dialer
+		client, faults := w.faulty()
 		s := w.stall()
-		c := w.cacheOn(w.client(through(&faults)), loading(s.load), func(cfg *config) { cfg.RedisTimeout = 50 * time.Millisecond })
+		c := w.cacheOn(client, loading(s.load), func(cfg *config) { cfg.RedisTimeout = 50 * time.Millisecond })
 		faults.DropPackets(w.addrOf("k"))
 		w.write("k", "v1")
 		slow := start(t.Context(), c, "k")
@@ -582,7 +580,7 @@ func TestAFailedReloadCannotUndoAnInvalidate(t *testing.T) {
 //	                             writes v2, Invalidate
 //	must not store a lease that carries v1
 func TestAReloadsLeaseCannotBringBackWhatWasInvalidated(t *testing.T) {
-	each(t, func(t *testing.T, w *world) {
+	everywhere(t, func(t *testing.T, w *world) {
 		var once sync.Once
 		s, done := w.stall(), make(chan error)
 		c := w.cacheOn(w.hooked(redisbatch.Hooks{CallEnd: func(ctx context.Context, _ redisbatch.CallEndInfo) {

@@ -12,6 +12,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
 
 const releaseCommit = "9463b22"
@@ -98,7 +100,8 @@ func TestAReleasedProcessSharesKeysWithANewOne(t *testing.T) {
 		t.Skip("it builds a program")
 	}
 	binary := buildReleased(t)
-	each(t, func(t *testing.T, w *world) {
+	t.Run("real", func(t *testing.T) {
+		w := newWorld(t, rig.Open, rig.SharedReal(t))
 		old := w.startReleased(binary)
 		keepAbsences := func(cfg *config) { cfg.NotFoundTTL = time.Hour }
 		c, stamping := w.cache(keepAbsences), w.cache(keepAbsences, refreshAfter(time.Minute))

@@ -29,7 +29,6 @@ func idle(c *Cache[string, string]) bool {
 // eachReload runs test with each way to set a reload off. With RefreshAfter, a
 // value from world.store is due, as it has no TTL to tell its age by.
 func eachReload(t *testing.T, test func(t *testing.T, w *world, mode func(*config), reload func(c *Cache[string, string], key string))) {
-	t.Parallel()
 	t.Run("Refresh", func(t *testing.T) {
 		each(t, func(t *testing.T, w *world) {
 			test(t, w, func(*config) {}, func(c *Cache[string, string], key string) { _ = c.Refresh(t.Context(), []string{key}) })
@@ -64,7 +63,7 @@ func TestReadersHitDuringAReloadAndAfterOneThatFailed(t *testing.T) {
 }
 
 func TestAFailedRefreshLeavesTheBytesAsTheyWere(t *testing.T) {
-	eachMode(t, func(t *testing.T, w *world, mode func(*config)) {
+	everyMode(t, func(t *testing.T, w *world, mode func(*config)) {
 		w.store("k", "old")
 		err := w.cache(mode, loading(failing)).Refresh(t.Context(), []string{"k", "cold"})
 		assert.ErrorIs(t, err, errBroken)
@@ -75,7 +74,7 @@ func TestAFailedRefreshLeavesTheBytesAsTheyWere(t *testing.T) {
 }
 
 func TestRefreshLeavesAnotherTypeAlone(t *testing.T) {
-	eachMode(t, func(t *testing.T, w *world, mode func(*config)) {
+	everyMode(t, func(t *testing.T, w *world, mode func(*config)) {
 		require.NoError(t, w.rdb.HSet(t.Context(), "hash", "field", "x").Err())
 		require.NoError(t, w.cache(mode).Refresh(t.Context(), []string{"hash", "a"}))
 		assert.Equal(t, "x", w.rdb.HGet(t.Context(), "hash", "field").Val())
@@ -102,8 +101,6 @@ func TestAValueThatExpiresDuringAReloadIsNotServedAndTheReloadStillFills(t *test
 
 func TestFourProcessesNeverMissAHotKeyAndReloadItOncePerPeriod(t *testing.T) {
 	each(t, func(t *testing.T, w *world) {
-		// A read goes to the source if Redis takes half of its deadline, which must
-		// therefore outlast the time that other tests can keep the CPU.
 		const period, deadline, loadTime, periods = 100 * time.Millisecond, 2 * time.Second, 2100 * time.Millisecond, 3
 		var loading4 gauge
 		var caches []*Cache[string, string]

@@ -15,7 +15,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/redisbatch/redisbatch"
-	"github.com/redisbatch/redisbatch/internal/testing/faultnet"
 	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
 
@@ -43,7 +42,6 @@ func TestCallersOfASlowLoadMakeAtMostTwo(t *testing.T) {
 }
 
 func TestCallersOfAKeyOnASickNodeShareLoads(t *testing.T) {
-	t.Parallel()
 	for name, sicken := range map[string]func(*world) error{
 		"frozen": func(w *world) error { return w.cluster.Freeze(w.cluster.NodeOf("k")) },
 		"killed": func(w *world) error { return w.cluster.Stop(w.cluster.NodeOf("k")) },
@@ -72,9 +70,9 @@ func TestWaitersShareTheirPolling(t *testing.T) {
 		const callers = 500
 		var reads atomic.Int64
 		keys, s := keysOf(20), w.stall()
-		holder := start(t.Context(), w.cache(unhurried, loading(s.load)), keys...)
+		holder := start(t.Context(), w.cache(loading(s.load)), keys...)
 		<-s.reached
-		c := w.cacheOn(w.hooked(redisbatch.Hooks{CallEnd: func(_ context.Context, info redisbatch.CallEndInfo) { reads.Add(int64(info.Items)) }}), unhurried)
+		c := w.cacheOn(w.hooked(redisbatch.Hooks{CallEnd: func(_ context.Context, info redisbatch.CallEndInfo) { reads.Add(int64(info.Items)) }}))
 		begin := time.Now()
 		go func() {
 			defer s.resume()
@@ -91,7 +89,7 @@ func TestWaitersShareTheirPolling(t *testing.T) {
 }
 
 func TestNobodyWaitsForALeaseWhoseFillWasRefused(t *testing.T) {
-	eachPeer(t, func(t *testing.T, w *world, peerOf peerFunc) {
+	peers(t, everywhere, func(t *testing.T, w *world, peerOf peerFunc) {
 		var filled atomic.Bool
 		c := w.cache(func(cfg *config) { cfg.LoadTimeout = time.Hour }, loading(func(ctx context.Context, keys []string) (map[string]string, error) {
 			if !filled.Swap(true) {
@@ -109,7 +107,7 @@ func TestNobodyWaitsForALeaseWhoseFillWasRefused(t *testing.T) {
 }
 
 func TestAProcessTakesOverItsOwnStrayLease(t *testing.T) {
-	each(t, func(t *testing.T, w *world) {
+	everywhere(t, func(t *testing.T, w *world) {
 		c := w.cache()
 		w.store("k", string(leaseEntry(c.table.newToken())))
 		assert.Equal(t, valuesOf("k"), w.get(c, "k"))
@@ -118,13 +116,12 @@ func TestAProcessTakesOverItsOwnStrayLease(t *testing.T) {
 }
 
 func TestALoadCanReadFromItsOwnCache(t *testing.T) {
-	t.Parallel()
 	for name, limits := range map[string][2]int{"no limits": {}, "one key and one load at a time": {1, 1}, "one load at a time": {0, 1}} {
 		t.Run(name, func(t *testing.T) {
 			each(t, func(t *testing.T, w *world) {
 				parents := map[string]string{"leaf": "branch", "branch": "root", "loop": "loop"}
 				var c *Cache[string, string]
-				c = w.cache(unhurried, func(cfg *config) { cfg.MaxLoadBatch, cfg.MaxConcurrentLoads = limits[0], limits[1] },
+				c = w.cache(func(cfg *config) { cfg.MaxLoadBatch, cfg.MaxConcurrentLoads = limits[0], limits[1] },
 					loading(func(ctx context.Context, keys []string) (map[string]string, error) {
 						for _, key := range keys {
 							if parent, ok := parents[key]; ok {
@@ -155,7 +152,7 @@ func TestALoadCanReadFromItsOwnCache(t *testing.T) {
 func TestTwoLoadsThatNeedEachOthersKeysDoNotStall(t *testing.T) {
 	each(t, func(t *testing.T, w *world) {
 		var c *Cache[string, string]
-		c = w.cache(unhurried, loading(func(ctx context.Context, keys []string) (map[string]string, error) {
+		c = w.cache(loading(func(ctx context.Context, keys []string) (map[string]string, error) {
 			if n, ok := strings.CutPrefix(keys[0], "leaf"); ok {
 				assert.Eventually(t, func() bool { return c.Stats().Loads >= 2 }, patience, time.Millisecond)
 				if _, _, err := c.Get(ctx, "root"+n); err != nil {
@@ -200,7 +197,7 @@ func TestALoadThatIsStillQueuedEndsWithItsCallers(t *testing.T) {
 func TestAtMostAHundredLoadsOutliveTheirCallers(t *testing.T) {
 	each(t, func(t *testing.T, w *world) {
 		var loads gauge
-		c := w.cache(unhurried, loading(loads.around(w.turnstile().load)))
+		c := w.cache(loading(loads.around(w.turnstile().load)))
 		for wave := range 3 {
 			ctx, leave := context.WithCancel(t.Context())
 			go func() {
@@ -217,23 +214,22 @@ func TestAtMostAHundredLoadsOutliveTheirCallers(t *testing.T) {
 }
 
 func TestALargeBatchOnASlowLinkIsNotTakenForASlowNode(t *testing.T) {
-	t.Parallel()
-	rig.EachWay(t, func(t *testing.T, way rig.Way) {
+	each(t, func(t *testing.T, w *world) {
 		// Each node's share takes 2.4 s, which is longer than the silence that ends a step.
 		keys, deadline := keysOf(15_000), 20*time.Second
 		if *full {
 			keys = keysOf(45_000)
 		}
-		w, values := newWorld(t, way, rig.SharedReal(t)), map[string]string{}
+		values := map[string]string{}
 		for _, key := range keys {
 			values[key] = strings.Repeat("x", 1000)
 		}
-		require.NoError(t, w.cache(unhurried).PutMany(t.Context(), values))
-		var faults faultnet.Dialer
+		require.NoError(t, w.cache().PutMany(t.Context(), values))
+		client, faults := w.faulty()
 		for _, addr := range w.cluster.Addrs() {
 			faults.SetBandwidth(addr, 2<<20)
 		}
-		c := w.cacheOn(w.client(through(&faults)))
+		c := w.cacheOn(client)
 		got, err := c.GetMany(within(t, deadline), keys)
 		require.NoError(t, errors.Join(append(w.absorbedErrors(), err)...))
 		assert.Len(t, got, len(keys))
@@ -250,7 +246,6 @@ func TestALargeBatchOnASlowLinkIsNotTakenForASlowNode(t *testing.T) {
 }
 
 func TestALargeColdBatchIsAllStored(t *testing.T) {
-	t.Parallel()
 	n := 50_000
 	if *full {
 		n = 500_000
@@ -262,8 +257,7 @@ func TestALargeColdBatchIsAllStored(t *testing.T) {
 			ids[id], rows[id] = id, id
 		}
 		cfg := Config[int, int]{Key: strconv.Itoa, TTL: time.Hour, Load: func(context.Context, []int) (map[int]int, error) { return rows, nil }}
-		c, err := New(w.client(), cfg)
-		require.NoError(t, err)
+		c := newCache(w, w.client(), cfg)
 		for range 2 {
 			values, err := c.GetMany(t.Context(), ids)
 			require.NoError(t, err)

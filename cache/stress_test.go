@@ -90,8 +90,7 @@ func staleReads(t *testing.T, w *world, leases bool) int64 {
 	}
 	for process, cfg := range []Config[int, int64]{{}, {RefreshAfter: 5 * time.Millisecond}, {RefreshAfter: 20 * time.Millisecond, MaxLoadBatch: 2, MaxConcurrentLoads: 4}} {
 		cfg.Key, cfg.TTL, cfg.NoLeases, cfg.Load, cfg.LoadTimeout = strconv.Itoa, time.Hour, !leases, s.load, time.Second
-		c, err := New(w.client(), cfg)
-		require.NoError(t, err)
+		c := newCache(w, w.client(), cfg)
 		repeat(10*process, func(ctx context.Context, random *rand.Rand) {
 			s.write(ctx, c, random.IntN(stressKeys))
 			time.Sleep(5 * time.Millisecond)

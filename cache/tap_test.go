@@ -12,8 +12,9 @@ import (
 // which picks is true. From then on, afterRead decides what their reads return.
 func tap(picks func(written []byte) bool, afterRead func(conn net.Conn, n int, err error) (int, error)) func(*redis.ClusterOptions) {
 	return func(o *redis.ClusterOptions) {
+		dial := o.Dialer
 		o.Dialer = func(ctx context.Context, network, addr string) (net.Conn, error) {
-			conn, err := new(net.Dialer).DialContext(ctx, network, addr)
+			conn, err := dial(ctx, network, addr)
 			if err != nil {
 				return nil, err
 			}

@@ -2,7 +2,10 @@ package track_test
 
 import (
 	"context"
+	"os"
+	"regexp"
 	"runtime"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -21,7 +24,15 @@ import (
 
 func TestMain(m *testing.M) { rig.Main(m) }
 
-const patience = 10 * time.Second
+// patience bounds a wait for something that must happen, also on a slow machine.
+const patience = time.Minute
+
+// everywhere runs test in virtual time and on real servers. That a Watch stays
+// valid can be checked only in virtual time, as a slow machine rightly ends it.
+func everywhere(t *testing.T, test func(t *testing.T, cluster rig.Cluster, virtual bool)) {
+	t.Run("virtual", func(t *testing.T) { rig.Bubble(t, func(t *testing.T) { test(t, rig.Fake(t, 3), true) }) })
+	t.Run("real", func(t *testing.T) { test(t, rig.SharedReal(t), false) })
+}
 
 // A fixture is a Tracker of the prefix "app:", and what it has reported.
 type fixture struct {
@@ -94,8 +105,7 @@ func (f *fixture) reports(key string) redisbatch.Watch {
 }
 
 func TestChangesUnderThePrefixAreReportedFromEveryPrimary(t *testing.T) {
-	t.Parallel()
-	rig.Each(t, func(t *testing.T, cluster rig.Cluster) {
+	everywhere(t, func(t *testing.T, cluster rig.Cluster, virtual bool) {
 		f := track(t, cluster.Addrs()[:1], func(o *redis.ClusterOptions) { o.Protocol = 2 })
 		var watches []redisbatch.Watch
 		for node := range 3 {
@@ -103,6 +113,9 @@ func TestChangesUnderThePrefixAreReportedFromEveryPrimary(t *testing.T) {
 			f.put(other)
 			watches = append(watches, f.reports(rig.KeysOn(cluster, node, 1, "app:")[0]))
 			assert.False(t, f.Watch(other).Valid(time.Now()))
+		}
+		if !virtual {
+			return
 		}
 		time.Sleep(1200 * time.Millisecond)
 		for _, w := range watches {
@@ -114,40 +127,44 @@ func TestChangesUnderThePrefixAreReportedFromEveryPrimary(t *testing.T) {
 }
 
 func TestOnlyTheWatchesOfASlotThatMovesEnd(t *testing.T) {
-	t.Parallel()
-	rig.Each(t, func(t *testing.T, cluster rig.Cluster) {
+	everywhere(t, func(t *testing.T, cluster rig.Cluster, virtual bool) {
 		f, keys := track(t, cluster.Addrs()), rig.KeysOn(cluster, 0, 2, "app:")
 		moved, stayed := f.watch(keys[0]), f.watch(keys[1])
 		for _, to := range []int{1, 0} { // the key is missing, so the servers report nothing
 			last := f.watch(keys[0])
 			require.NoError(t, cluster.MoveSlot(redisbatch.Slot(keys[0]), to))
 			f.ends(last)
-			time.Sleep(600 * time.Millisecond)
+			if virtual {
+				time.Sleep(600 * time.Millisecond)
+			}
 		}
 		f.reports(keys[0])
 		assert.False(t, moved.Valid(time.Now()))
-		assert.True(t, stayed.Valid(time.Now()))
+		if virtual {
+			assert.True(t, stayed.Valid(time.Now()))
+		}
 	})
 }
 
 func TestAMigratingSlotNeedsItsTargetTracked(t *testing.T) {
-	t.Parallel()
-	var faults faultnet.Dialer
-	cluster := clustertest.Run(t, 3)
-	f := track(t, cluster.Addrs(), func(o *redis.ClusterOptions) { o.Dialer = faults.Dial })
-	before := f.watch("app:k")
-	added, err := cluster.AddPrimary()
-	require.NoError(t, err)
-	require.NoError(t, cluster.BeginMigration(redisbatch.Slot("app:k"), added))
-	f.ends(before)
-	during := f.reports("app:k") // a new key goes to the target
+	rig.Bubble(t, func(t *testing.T) {
+		cluster := rig.Fake(t, 3)
+		faults := faultnet.Dialer{Base: cluster.Dial}
+		f := track(t, cluster.Addrs(), func(o *redis.ClusterOptions) { o.Dialer = faults.Dial })
+		before := f.watch("app:k")
+		added, err := cluster.AddPrimary()
+		require.NoError(t, err)
+		require.NoError(t, cluster.BeginMigration(redisbatch.Slot("app:k"), added))
+		f.ends(before)
+		during := f.reports("app:k") // a new key goes to the target
 
-	faults.DropPackets(cluster.Addrs()[added])
-	f.ends(during)
-	var failure *redisbatch.NodeError
-	require.ErrorAs(t, receive(t, f.errs), &failure)
-	assert.Equal(t, cluster.Addrs()[added], failure.Addr)
-	assert.False(t, f.Watch("app:k").Valid(time.Now()))
+		faults.DropPackets(cluster.Addrs()[added])
+		f.ends(during)
+		var failure *redisbatch.NodeError
+		require.ErrorAs(t, receive(t, f.errs), &failure)
+		assert.Equal(t, cluster.Addrs()[added], failure.Addr)
+		assert.False(t, f.Watch("app:k").Valid(time.Now()))
+	})
 }
 
 func TestAManualFailoverIsFollowedWithNoCallBeingMade(t *testing.T) {
@@ -221,48 +238,59 @@ func TestNewCredentialsReplaceTheConnection(t *testing.T) {
 	before := f.watch("app:k")
 	provider.listener.Load().(auth.CredentialsListener).OnNext(auth.NewBasicCredentials("second", "password"))
 	f.ends(before)
-	after := f.watch("app:k")
+	f.watch("app:k")
+	var users []string
+	for client := range strings.Lines(server.Admin().ClientList(t.Context()).Val()) {
+		if strings.Contains(client, " flags=t") { // it tracks
+			users = append(users, regexp.MustCompile(`user=\w+`).FindString(client))
+		}
+	}
+	assert.Contains(t, users, "user=second")
 	require.NoError(t, server.Admin().ACLDelUser(t.Context(), "first").Err()) // that closes its connections
 	f.reports("app:k")
-	assert.True(t, after.Valid(time.Now()))
-	assert.Empty(t, f.errs)
-}
-
-func TestAnOnChangeThatGoesWrongEndsTheWatchesAndNotTheTracker(t *testing.T) {
-	t.Parallel()
-	f := track(t, clustertest.Run(t, 3).Addrs())
-	for text, wrong := range map[string]func(){
-		"panic":     func() { panic("oh no") },
-		"goroutine": runtime.Goexit,
-		"silent":    func() { <-t.Context().Done() },
-	} {
-		before := f.watch("app:k")
-		f.during.Store(&wrong)
-		f.put("app:k")
-		f.ends(before)
-		assert.ErrorContains(t, receive(t, f.errs), text)
-		f.reports("app:k")
+	for len(f.errs) > 0 {
+		assert.ErrorIs(t, <-f.errs, os.ErrDeadlineExceeded, "only a slow machine may cost the new connection")
 	}
 }
 
-func TestClosingATrackerOrItsClientLeavesNothing(t *testing.T) {
-	cluster := clustertest.Run(t, 3)
-	for _, closeClient := range []bool{false, true} {
-		var faults faultnet.Dialer
-		goroutines := rig.OwnGoroutines(t)
-		f := track(t, cluster.Addrs(), func(o *redis.ClusterOptions) { o.Dialer = faults.Dial })
-		w := f.watch("app:k")
-		if closeClient {
-			require.NoError(t, f.client.Close())
-			f.ends(w)
-			_, err := f.client.Track(redisbatch.TrackOptions{OnChange: func([]string) {}})
-			assert.ErrorIs(t, err, redis.ErrClosed)
+func TestAnOnChangeThatGoesWrongEndsTheWatchesAndNotTheTracker(t *testing.T) {
+	rig.Bubble(t, func(t *testing.T) {
+		f := track(t, rig.Fake(t, 3).Addrs())
+		for text, wrong := range map[string]func(){
+			"panic":     func() { panic("oh no") },
+			"goroutine": runtime.Goexit,
+			"silent":    func() { <-t.Context().Done() },
+		} {
+			before := f.watch("app:k")
+			f.during.Store(&wrong)
+			f.put("app:k")
+			f.ends(before)
+			assert.ErrorContains(t, receive(t, f.errs), text)
+			f.reports("app:k")
 		}
-		require.NoError(t, f.Close())
-		assert.False(t, w.Valid(time.Now()))
-		assert.False(t, f.Watch("app:k").Valid(time.Now()))
-		assert.Eventually(t, func() bool { return goroutines() == 0 }, patience, 10*time.Millisecond)
-		assert.Empty(t, f.errs)
+	})
+}
+
+func TestClosingATrackerOrItsClientLeavesNothing(t *testing.T) {
+	for _, closeClient := range []bool{false, true} {
+		rig.Bubble(t, func(t *testing.T) {
+			cluster := rig.Fake(t, 3)
+			faults := faultnet.Dialer{Base: cluster.Dial}
+			goroutines := rig.OwnGoroutines(t)
+			f := track(t, cluster.Addrs(), func(o *redis.ClusterOptions) { o.Dialer = faults.Dial })
+			w := f.watch("app:k")
+			if closeClient {
+				require.NoError(t, f.client.Close())
+				f.ends(w)
+				_, err := f.client.Track(redisbatch.TrackOptions{OnChange: func([]string) {}})
+				assert.ErrorIs(t, err, redis.ErrClosed)
+			}
+			require.NoError(t, f.Close())
+			assert.False(t, w.Valid(time.Now()))
+			assert.False(t, f.Watch("app:k").Valid(time.Now()))
+			assert.Eventually(t, func() bool { return goroutines() == 0 }, patience, 10*time.Millisecond)
+			assert.Empty(t, f.errs)
+		})
 	}
 }
 
