@@ -4,6 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"reflect"
+	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/redisbatch/redisbatch"
@@ -12,16 +15,18 @@ import (
 // Cache is a typed cache in Redis. It is safe for concurrent use. When some keys
 // fail, a method's error is a [KeyErrors].
 type Cache[K comparable, V any] struct {
-	client    *redisbatch.Client
 	cfg       Config[K, V]
+	plain     bool // copies of a V share nothing that can change
 	counters  counters
+	store     store
 	table     *table[K, V]
 	refresher *refresher[K, V] // nil without RefreshAfter
 	local     *local[V]        // nil without Config.Local
+	closeOnce sync.Once
 }
 
 // New returns a Cache on c. It waits for no I/O. A bad Config is an error that
-// names the field.
+// names the field. Close the Cache before c.
 func New[K comparable, V any](c *redisbatch.Client, cfg Config[K, V]) (*Cache[K, V], error) {
 	if c == nil {
 		return nil, errors.New("cache: the redisbatch.Client is nil")
@@ -29,26 +34,44 @@ func New[K comparable, V any](c *redisbatch.Client, cfg Config[K, V]) (*Cache[K,
 	if err := cfg.resolve(); err != nil {
 		return nil, err
 	}
-	cache := &Cache[K, V]{client: c, cfg: cfg, table: newTable[K, V](cfg.MaxConcurrentLoads)}
+	cache := &Cache[K, V]{cfg: cfg, table: newTable[K, V](cfg.MaxConcurrentLoads)}
+	cache.store = store{client: c, timeout: cfg.RedisTimeout, counters: &cache.counters}
+	_, cache.plain = plainSize(reflect.Zero(reflect.TypeFor[V]()))
 	if cfg.RefreshAfter > 0 {
 		cache.refresher = newRefresher(cache)
 	}
 	if cfg.Local != nil {
-		var err error
-		if cache.local, err = newLocal(c, *cfg.Local, cfg.Codec, cache.absorb); err != nil {
-			return nil, err
+		var decoder Codec[V]
+		if cache.plain {
+			decoder = cfg.Codec
 		}
+		var err error
+		if cache.local, err = newLocal(c, *cfg.Local, decoder, cache.absorb); err != nil {
+			return nil, fmt.Errorf("cache: Config.Local: %w", err)
+		}
+		cache.store.onWrite = cache.local.forget // the server's notice may come after the next read
 	}
 	return cache, nil
 }
 
-// Close empties the tier of [Config.Local] and closes its connections. Later reads
-// go to Redis. Calling it again, or without Local, does nothing.
+// Close cancels the loads and reloads that are under way, gives up their leases,
+// empties the tier of [Config.Local], and waits for the Cache's goroutines. Call it
+// before closing the Client, or other processes wait for the leases to run out.
+//
+// It returns within about 2 s, even if Redis is silent or a Load ignores its
+// context. OnError is told of leases that could not be given up. Calling it again
+// does nothing, and the error is always nil.
+//
+// Calls that are waiting for a load fail. Later calls still read and write Redis,
+// but what they load is not stored, and Refresh fails.
 func (c *Cache[K, V]) Close() error {
-	if c.local == nil {
-		return nil
-	}
-	return c.local.close()
+	c.closeOnce.Do(func() {
+		if c.local != nil {
+			defer c.local.close()
+		}
+		c.table.close()
+	})
+	return nil
 }
 
 // Get is [Cache.GetMany] for one key.
@@ -73,7 +96,7 @@ func (c *Cache[K, V]) GetMany(ctx context.Context, keys []K) (map[K]V, error) {
 // came after the values were read; [Cache.Refresh] cannot.
 func (c *Cache[K, V]) PutMany(ctx context.Context, values map[K]V) error {
 	var errs KeyErrors[K]
-	keys, puts, now := make([]K, 0, len(values)), step{writes: true}, milli(time.Now())
+	keys, puts, now := make([]K, 0, len(values)), newStep(len(values), true), milli(time.Now())
 	for key, value := range values {
 		stored, ttl, err := c.encode(key, value, now)
 		if err != nil {
@@ -84,7 +107,7 @@ func (c *Cache[K, V]) PutMany(ctx context.Context, values map[K]V) error {
 		keys = append(keys, key)
 		puts.add(name, redisbatch.Put(name, stored, ttl), len(stored))
 	}
-	return c.write(ctx, keys, &puts, puts.limit(ctx, c.cfg.RedisTimeout), errs)
+	return c.write(ctx, keys, puts, redisBudget(ctx), errs)
 }
 
 // minInvalidate is the time that Invalidate gets when its deadline is about to pass.
@@ -94,22 +117,19 @@ const minInvalidate = 100 * time.Millisecond
 // Call it after changing the source. A key in the error may still be cached.
 //
 // The source has changed whether or not the caller is still there, so Invalidate
-// goes ahead even if ctx has ended. It is bounded like any other Redis step: see
-// [Config.RedisTimeout].
+// goes ahead even if ctx has ended. [Config.RedisTimeout] says how long it waits.
 func (c *Cache[K, V]) Invalidate(ctx context.Context, keys ...K) error {
 	keys = distinct(keys)
-	deletes := step{writes: true}
+	deletes := newStep(len(keys), true)
 	for _, key := range keys {
 		name := c.cfg.Key(key)
 		deletes.add(name, redisbatch.Delete(name), 0)
 	}
-	detached := context.WithoutCancel(ctx)
-	if half := halfOfRemaining(ctx); half > 0 && half < minInvalidate {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(detached, 2*minInvalidate)
-		defer cancel()
+	budget := redisBudget(ctx)
+	if budget > 0 {
+		budget = max(budget, minInvalidate)
 	}
-	return c.write(detached, keys, &deletes, deletes.limit(ctx, c.cfg.RedisTimeout), nil)
+	return c.write(context.WithoutCancel(ctx), keys, deletes, budget, nil)
 }
 
 // Refresh loads keys and stores them, whether or not they were cached. It is the
@@ -123,13 +143,17 @@ func (c *Cache[K, V]) Refresh(ctx context.Context, keys []K) error {
 	if c.cfg.Load == nil {
 		return errors.New("cache: Refresh needs Config.Load")
 	}
-	r := c.newRead(ctx)
-	misses := make([]*miss[K, V], 0, len(keys))
-	for _, key := range distinct(keys) {
-		misses = append(misses, &miss[K, V]{key: key, name: c.cfg.Key(key), state: stateRefresh})
+	w := newWait(c.newRead(ctx))
+	if w.afterClose() {
+		return errClosed
 	}
-	newWait(r).run(misses)
-	return r.errs.orNil()
+	keys = distinct(keys)
+	misses := make([]miss[K, V], len(keys))
+	for i, key := range keys {
+		misses[i] = miss[K, V]{key: key, name: c.cfg.Key(key), state: stateRefresh}
+	}
+	w.run(misses)
+	return w.read.errs.orNil()
 }
 
 func (c *Cache[K, V]) newRead(ctx context.Context) *read[K, V] {
@@ -137,42 +161,14 @@ func (c *Cache[K, V]) newRead(ctx context.Context) *read[K, V] {
 }
 
 // write runs s, which has one op for each key, and adds those that fail to errs.
-func (c *Cache[K, V]) write(ctx context.Context, keys []K, s *step, l limit, errs KeyErrors[K]) error {
-	results, _ := c.run(ctx, s, l)
+func (c *Cache[K, V]) write(ctx context.Context, keys []K, s *step, budget time.Duration, errs KeyErrors[K]) error {
+	results, _ := c.store.run(ctx, s, budget)
 	for i := range results {
 		if err := results[i].Err; err != nil {
 			errs.add(keys[i], err)
 		}
 	}
 	return errs.orNil()
-}
-
-// run is the way of every step to Redis.
-func (c *Cache[K, V]) run(ctx context.Context, s *step, l limit) ([]redisbatch.Result, error) {
-	if len(s.names) == 0 {
-		return nil, nil
-	}
-	if s.writes && c.local != nil {
-		defer c.local.forget(s.names) // the server's notice may come after the next read
-	}
-	results, err := s.run(ctx, c.client, l)
-	for i := 0; err != nil && i < len(results)-s.extras; i++ {
-		if results[i].Err != nil {
-			c.counters.redisErrors.Add(1)
-		}
-	}
-	return results, err
-}
-
-// runDetached is run for the cache's own goroutines, within the limit that a
-// caller with limitCtx would have. If one of the Client's hooks panics, every
-// result is Unknown.
-func (c *Cache[K, V]) runDetached(ctx, limitCtx context.Context, s *step) ([]redisbatch.Result, error) {
-	results, err := protect(func() ([]redisbatch.Result, error) { return c.run(ctx, s, s.limit(limitCtx, c.cfg.RedisTimeout)) })
-	for len(results) < len(s.names) {
-		results = append(results, redisbatch.Result{Status: redisbatch.Unknown, Err: err})
-	}
-	return results, err
 }
 
 // encode returns what to store for a value, and for how long. The bytes may be
@@ -194,7 +190,40 @@ func (c *Cache[K, V]) encode(key K, value V, now unixMilli) ([]byte, time.Durati
 // absorb reports err, if there is one, to OnError.
 func (c *Cache[K, V]) absorb(ctx context.Context, err error) {
 	if err != nil && c.cfg.OnError != nil {
-		_ = guard(func() { c.cfg.OnError(ctx, err) }) // there is nobody left to tell
+		_ = isolate(func() { c.cfg.OnError(ctx, err) }) // there is nobody left to tell
+	}
+}
+
+// Stats counts what a [Cache] has done since it was made.
+type Stats struct {
+	Hits   uint64 // keys whose value or absence was there at a call's first look
+	Misses uint64 // all other keys asked for
+
+	LocalHits uint64 // those of Hits that came from the process's memory
+
+	Loads      uint64 // calls of Load
+	LoadedKeys uint64 // keys given to Load
+	LoadErrors uint64 // calls of Load that failed, panicked or timed out
+
+	Waits         uint64 // keys for which a call found another's lease, or shared another's load
+	RejectedFills uint64 // loaded keys not stored because their lease was gone
+
+	RedisErrors uint64 // keys for which a call to Redis failed
+	CodecErrors uint64 // values that did not encode or decode
+}
+
+type counters struct {
+	hits, localHits, misses, loads, loadedKeys, loadErrors, waits, rejectedFills, redisErrors, codecErrors atomic.Uint64
+}
+
+// Stats returns a snapshot of the counters.
+func (c *Cache[K, V]) Stats() Stats {
+	n := &c.counters
+	return Stats{
+		Hits: n.hits.Load(), Misses: n.misses.Load(), LocalHits: n.localHits.Load(),
+		Loads: n.loads.Load(), LoadedKeys: n.loadedKeys.Load(), LoadErrors: n.loadErrors.Load(),
+		Waits: n.waits.Load(), RejectedFills: n.rejectedFills.Load(),
+		RedisErrors: n.redisErrors.Load(), CodecErrors: n.codecErrors.Load(),
 	}
 }
 

@@ -4,8 +4,12 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"math/rand/v2"
+	"reflect"
 	"time"
+
+	"github.com/redisbatch/redisbatch/internal/exactjson"
 )
 
 // Config describes a [Cache]. Its funcs must be safe for concurrent use.
@@ -21,12 +25,14 @@ type Config[K comparable, V any] struct {
 	// It can fail single keys by returning [RowErrors]. If it is nil, the cache
 	// only gets and puts.
 	//
-	// It runs on a goroutine of its own, with the values of a caller's context.
-	// When others may be waiting for it, it outlives that caller. It may read
-	// other keys from the same Cache, if it passes its context on.
+	// It runs on a goroutine of its own, with the values of one caller's context,
+	// and gets only keys that this caller asked for. When others may be waiting for
+	// it, it outlives that caller. It may read other keys from the same Cache, if
+	// it passes its context on.
 	Load func(ctx context.Context, keys []K) (map[K]V, error)
 
-	// Codec converts values to and from bytes. The default is [JSON].
+	// Codec converts values to and from bytes. The default is encoding/json, checked
+	// so that a hit is what Load gave: see promise 11. [JSON] is the same unchecked.
 	Codec Codec[V]
 
 	// Jitter is the most that is taken off each TTL, at random, so that keys
@@ -45,8 +51,8 @@ type Config[K comparable, V any] struct {
 
 	// RefreshAfter is the age from which a hit, while it is served, also makes one
 	// process reload the key in the background. While reloads fail, the old value
-	// is served until its TTL. One reload may serve several calls, and has the
-	// context values of one of them.
+	// is served until its TTL. A reload has the context values of the call
+	// that hit its keys.
 	//
 	// It needs Load, and must be less than TTL unless TTLOf is set. Values are
 	// then stored with a timestamp. With 0 it is off.
@@ -62,17 +68,19 @@ type Config[K comparable, V any] struct {
 	MaxConcurrentLoads int
 
 	// LoadTimeout bounds one Load. A lease lasts a second longer, and a further
-	// 250 ms for each 1,024 keys of the load. The default is 10 s.
+	// 250 ms for each 1,024 keys that its call loads at once. The default is 10 s.
 	LoadTimeout time.Duration
 
-	// RedisTimeout bounds each Redis step of a call. By default a step ends when
-	// a node has been silent for half of the time that the context has left, or
-	// for 2 s if that is less. A large batch takes as long as it needs.
+	// RedisTimeout bounds each trip to Redis. By default a node's keys are given up
+	// when it has been silent for half of the time that the context has left (up to
+	// two thirds of a time under 400 ms), or for 2 s if that is less. A large batch
+	// takes as long as it needs.
 	RedisTimeout time.Duration
 
 	// NoLeases makes a miss cheaper and keeps leases out of Redis, but gives up
 	// promises 2 and 3: a key may be loaded many times at once, and a slow load
 	// may bring back a value that was invalidated. RefreshAfter still takes leases.
+	// Without Local, reads then go to replicas if the Client has ReadFromReplicas.
 	NoLeases bool
 
 	// OnError is told of the errors that no caller gets: those of Redis and the
@@ -84,8 +92,7 @@ type Config[K comparable, V any] struct {
 	OnLoad func(context.Context, LoadInfo)
 
 	// Local keeps hits in the process's memory too. It needs a Client from
-	// [redisbatch.Open] without ReadFromReplicas, and the Cache must be closed.
-	// With nil there is no such tier.
+	// [redisbatch.Open]. With nil there is no such tier.
 	Local *LocalConfig
 }
 
@@ -102,12 +109,14 @@ type LocalConfig struct {
 
 	// Prefix is what the names of the keys to keep start with. The servers report
 	// every change under it, so make it narrow. With "" it is every name.
+	// OnError is told, once, if the first read has no name that starts with it.
 	Prefix string
 
 	// MaxAge is the longest that an entry is kept. The default is 1 minute.
 	MaxAge time.Duration
 }
 
+// resolve checks cfg and fills in its defaults.
 func (cfg *Config[K, V]) resolve() error {
 	for _, rule := range []struct {
 		broken bool
@@ -132,7 +141,11 @@ func (cfg *Config[K, V]) resolve() error {
 		}
 	}
 	if cfg.Codec == nil {
-		cfg.Codec = JSON[V]{}
+		codec, err := exactjson.New[V]()
+		if err != nil {
+			return fmt.Errorf("cache: %w. To store it as it is, set Config.Codec to cache.JSON[%v]{}", err, reflect.TypeFor[V]())
+		}
+		cfg.Codec = codec
 	}
 	cfg.LoadTimeout = cmp.Or(cfg.LoadTimeout, 10*time.Second)
 	if cfg.Local != nil {
@@ -159,7 +172,8 @@ func (cfg *Config[K, V]) jittered(ttl time.Duration) time.Duration {
 	return ttl - rand.N(min(cfg.Jitter, ttl/2)+1)
 }
 
-// leaseTTL allows for the load, and for leasing and filling so many keys.
+// leaseTTL returns how long a lease must last: for the Load, and for leasing and
+// filling so many keys.
 func (cfg *Config[K, V]) leaseTTL(keys int) time.Duration {
 	return cfg.LoadTimeout + time.Second + time.Duration(keys/1024)*250*time.Millisecond
 }

@@ -62,22 +62,30 @@ func describe[K comparable](errs map[K]error, noun string) string {
 	return "cache: no " + noun + " failed"
 }
 
-// protect turns a panic into an error, since no caller is on the cache's own
-// goroutines to recover it.
-func protect[T any](f func() (T, error)) (v T, err error) {
-	defer func() {
-		if p := recover(); p != nil {
-			err = fmt.Errorf("panic: %v\n%s", p, debug.Stack())
-		}
-	}()
-	return f()
+var (
+	errClosed = errors.New("cache: the Cache was closed")
+	errExited = errors.New("its goroutine exited")
+)
+
+// isolate runs f, which calls the user's code, on a goroutine of its own and waits
+// for it. A panic or a runtime.Goexit becomes an error. Either would otherwise end
+// one of the cache's goroutines while others wait for it.
+func isolate(f func()) error {
+	done := make(chan error)
+	go protect(f, func(crash error) { done <- crash })
+	return <-done
 }
 
-// guard is protect for a func with no results.
-func guard(f func()) error {
-	_, err := protect(func() (struct{}, error) {
-		f()
-		return struct{}{}, nil
-	})
-	return err
+// protect calls f, and then calls ended whatever f did: with nil if it returned,
+// and with an error if it panicked or exited.
+func protect(f func(), ended func(crash error)) {
+	crash := errExited
+	defer func() {
+		if p := recover(); p != nil {
+			crash = fmt.Errorf("panic: %v\n%s", p, debug.Stack())
+		}
+		ended(crash)
+	}()
+	f()
+	crash = nil
 }

@@ -3,9 +3,49 @@ package cache
 import (
 	"bytes"
 	"encoding/binary"
+	"encoding/json"
 	"slices"
 	"time"
 )
+
+// A Codec converts values to and from bytes. It must be safe for concurrent
+// use. Unmarshal may keep the slice that it is given.
+type Codec[V any] interface {
+	Marshal(V) ([]byte, error)
+	Unmarshal([]byte) (V, error)
+}
+
+// JSON is the [Codec] of encoding/json, without the checks that the default makes.
+// A hit then lacks unexported fields, has U+FFFD for bytes that are not UTF-8, and
+// has a float64 for any number in an interface.
+type JSON[V any] struct{}
+
+// Marshal returns v as JSON. It uses MarshalJSON methods with pointer receivers too.
+func (JSON[V]) Marshal(v V) ([]byte, error) { return json.Marshal(&v) }
+
+// Unmarshal parses data as JSON.
+func (JSON[V]) Unmarshal(data []byte) (v V, err error) {
+	err = json.Unmarshal(data, &v)
+	return v, err
+}
+
+// Bytes is the [Codec] that stores a []byte as it is.
+type Bytes struct{}
+
+// Marshal returns v.
+func (Bytes) Marshal(v []byte) ([]byte, error) { return v, nil }
+
+// Unmarshal returns data.
+func (Bytes) Unmarshal(data []byte) ([]byte, error) { return data, nil }
+
+// String is the [Codec] that stores a string as its bytes.
+type String struct{}
+
+// Marshal returns the bytes of v.
+func (String) Marshal(v string) ([]byte, error) { return []byte(v), nil }
+
+// Unmarshal returns data as a string.
+func (String) Unmarshal(data []byte) (string, error) { return string(data), nil }
 
 // These are stored data, described in the package comment. C1 begins no UTF-8
 // text and no MessagePack value, so values seldom need the escape.
@@ -39,14 +79,14 @@ const (
 	entryLease
 )
 
-// An entry is what a key holds, as of some time. Its slices point into the
-// stored bytes.
+// An entry is what a key holds, as of some time. A value or an absence is called an
+// answer. The payload points into the stored bytes.
 type entry struct {
 	kind    entryKind
 	payload []byte // the codec's bytes, for a value
 
-	// The rest is needed only off the path of a plain hit.
-	stamp
+	// The rest is zero for a bare value or absence.
+	stamp stamp
 	token token     // of a lease or a reload
 	until unixMilli // when a reload's lease runs out
 	// expires is when the answer inside a reload runs out, if the key's own TTL

@@ -2,7 +2,6 @@ package cache
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 	"time"
@@ -23,7 +22,8 @@ const (
 	// LoadMiss is a load of keys that were not cached.
 	LoadMiss LoadReason = "miss"
 	// LoadUnleased is a load whose rows are not stored: Redis was down, full or
-	// slow, another's load took too long, or the keys hold another type.
+	// slow, another's load took too long, the keys hold another type, or the Cache
+	// is closed.
 	LoadUnleased LoadReason = "unleased"
 	// LoadRefresh is a load for [Cache.Refresh].
 	LoadRefresh LoadReason = "refresh"
@@ -31,6 +31,7 @@ const (
 	LoadRefreshAfter LoadReason = "refresh_after"
 )
 
+// A loadResult is what one call of Load gave.
 type loadResult[K comparable, V any] struct {
 	rows    map[K]V
 	rowErrs RowErrors[K] // if not nil, err is for these keys alone
@@ -47,32 +48,42 @@ func (r *loadResult[K, V]) row(key K) (row V, exists bool, err error) {
 	return row, false, r.err
 }
 
-// loadGrace lets a Load that heeds its context still hand over the rows it has.
-const loadGrace = 100 * time.Millisecond
+const (
+	// loadGrace lets a Load that has timed out still hand over the rows it has.
+	loadGrace = 100 * time.Millisecond
 
-// callLoad returns soon after LoadTimeout at the latest, even if Load panics,
-// exits or ignores its context. It calls returned when Load really has.
-func callLoad[K comparable, V any](ctx context.Context, c *Cache[K, V], keys []K, reason LoadReason, returned func()) loadResult[K, V] {
+	// closeGrace is how long Close waits for a Load that it has cancelled.
+	closeGrace = 300 * time.Millisecond
+)
+
+// callLoad calls Load and then OnLoad. It returns soon after LoadTimeout, or after
+// closing is closed, even if Load panics, exits or ignores its context. It calls
+// returned when Load really has ended.
+func callLoad[K comparable, V any](ctx context.Context, c *Cache[K, V], keys []K, reason LoadReason, closing <-chan struct{}, returned func()) loadResult[K, V] {
 	info, start := LoadInfo{Keys: len(keys), Reason: reason}, time.Now()
 	c.counters.loads.Add(1)
 	c.counters.loadedKeys.Add(uint64(len(keys)))
 
 	loadCtx, cancel := context.WithTimeout(ctx, c.cfg.LoadTimeout)
 	defer cancel()
-	done := make(chan loadResult[K, V], 1)
-	go func() {
-		result := loadResult[K, V]{err: errors.New("its goroutine exited")}
-		defer func() {
-			returned()
-			done <- result
-		}()
-		result.rows, result.err = protect(func() (map[K]V, error) { return c.cfg.Load(loadCtx, keys) })
-	}()
+	var loaded loadResult[K, V] // ours to read once done is closed
+	done := make(chan struct{})
+	go protect(func() { loaded.rows, loaded.err = c.cfg.Load(loadCtx, keys) }, func(crash error) {
+		if crash != nil {
+			loaded.err = crash
+		}
+		returned()
+		close(done)
+	})
 	var result loadResult[K, V]
 	select {
-	case result = <-done:
+	case <-done:
+		result = loaded
 	case <-time.After(c.cfg.LoadTimeout + loadGrace):
 		result.err = context.DeadlineExceeded
+	case <-closing:
+		await(context.Background(), done, time.After(closeGrace))
+		result.err = errClosed
 	}
 
 	if rowErrs, ok := asRowErrors[K](result.err); ok {
@@ -87,7 +98,7 @@ func callLoad[K comparable, V any](ctx context.Context, c *Cache[K, V], keys []K
 	if c.cfg.OnLoad != nil {
 		ctx := context.WithoutCancel(ctx)
 		info.Duration, info.Err = time.Since(start), result.err
-		if err := guard(func() { c.cfg.OnLoad(ctx, info) }); err != nil {
+		if err := isolate(func() { c.cfg.OnLoad(ctx, info) }); err != nil {
 			c.absorb(ctx, fmt.Errorf("cache: OnLoad: %w", err))
 		}
 	}

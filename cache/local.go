@@ -3,11 +3,14 @@ package cache
 import (
 	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"math"
 	"reflect"
+	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/maypok86/otter/v2"
@@ -18,6 +21,8 @@ import (
 // entryOverhead is what an entry takes beside its name and bytes: otter's node,
 // and its share of otter's table and frequency sketch.
 const entryOverhead = 200
+
+var errPrefix = errors.New("cache: Config.Local.Prefix matches none of the names that Key has given, so they are not kept in memory")
 
 // A local is the tier in the process's memory. It keeps a value decoded if copies
 // of it can share nothing that changes. Any other it keeps as Redis held it, to
@@ -31,6 +36,9 @@ type local[V any] struct {
 	codec   Codec[V] // nil if values are not kept decoded
 	tracker *redisbatch.Tracker
 	entries *otter.Cache[string, *localEntry[V]]
+	report  func(context.Context, error)
+
+	prefixChecked atomic.Bool
 
 	mu    sync.Mutex // makes checking a mark and storing the entry one step
 	marks map[string]*mark
@@ -57,26 +65,21 @@ type fetch struct {
 }
 
 func newLocal[V any](client *redisbatch.Client, cfg LocalConfig, codec Codec[V], report func(context.Context, error)) (*local[V], error) {
-	l := &local[V]{cfg: cfg, marks: map[string]*mark{}}
-	if _, ok := plainSize(reflect.Zero(reflect.TypeFor[V]())); ok {
-		l.codec = codec
-	}
+	l := &local[V]{cfg: cfg, codec: codec, report: report, marks: map[string]*mark{}}
 	var err error
 	l.entries, err = otter.New(&otter.Options[string, *localEntry[V]]{
 		MaximumWeight: uint64(cfg.MaxBytes),
 		Weigher:       func(_ string, e *localEntry[V]) uint32 { return e.weight },
 		Logger:        &otter.NoopLogger{},
 	})
-	if err == nil {
-		l.tracker, err = client.Track(redisbatch.TrackOptions{
-			Prefix: cfg.Prefix, OnChange: l.forget,
-			OnError: func(err error) { report(context.Background(), fmt.Errorf("cache: Local: %w", err)) },
-		})
-	}
 	if err != nil {
-		return nil, fmt.Errorf("cache: Config.Local: %w", err)
+		return nil, err
 	}
-	return l, nil
+	l.tracker, err = client.Track(redisbatch.TrackOptions{
+		Prefix: cfg.Prefix, OnChange: l.forget,
+		OnError: func(err error) { report(context.Background(), fmt.Errorf("cache: Local: %w", err)) },
+	})
+	return l, err
 }
 
 // get returns an entry that the caller must not change, or nil.
@@ -91,7 +94,12 @@ func (l *local[V]) get(name string, now time.Time) *localEntry[V] {
 
 // begin marks those of the names in gets that can be kept, and has gets read
 // their TTLs too: Redis reports an expiry only when it gets round to the key.
-func (l *local[V]) begin(gets *step, now time.Time) (fetches []fetch) {
+// The caller must pass the result to end.
+func (l *local[V]) begin(ctx context.Context, gets *step, now time.Time) (fetches []fetch) {
+	matches := func(name string) bool { return strings.HasPrefix(name, l.cfg.Prefix) }
+	if !l.prefixChecked.Swap(true) && !slices.ContainsFunc(gets.names, matches) {
+		l.report(ctx, errPrefix)
+	}
 	for i, name := range gets.names {
 		if watch := l.tracker.Watch(name); watch.Valid(now) {
 			fetches = append(fetches, fetch{index: i, name: name, watch: watch, mark: l.mark(name)})
@@ -100,12 +108,12 @@ func (l *local[V]) begin(gets *step, now time.Time) (fetches []fetch) {
 	if len(fetches) == 0 {
 		return nil
 	}
-	gets.ops, gets.extras = make([]redisbatch.Op, 0, len(gets.names)+len(fetches)), len(fetches)
+	gets.ops = make([]redisbatch.Op, 0, len(gets.names)+len(fetches))
 	for _, name := range gets.names {
 		gets.ops = append(gets.ops, redisbatch.Get(name))
 	}
 	for _, f := range fetches {
-		gets.add(f.name, redisbatch.Command("PTTL", f.name), 0)
+		gets.ops = append(gets.ops, redisbatch.Command("PTTL", f.name))
 	}
 	return fetches
 }
@@ -122,15 +130,28 @@ func (l *local[V]) mark(name string) *mark {
 	return m
 }
 
-// end removes the marks of a read that began at the time began, and keeps its
-// answers. results is nil if there are none.
-func (l *local[V]) end(fetches []fetch, results []redisbatch.Result, began time.Time) {
-	for i, f := range fetches {
-		var e *localEntry[V]
-		if results != nil {
-			e = l.entryOf(&results[f.index], &results[len(results)-len(fetches)+i], f, began)
+// keep stores the reply to a read that began at the time began, unless the key has
+// changed since.
+func (l *local[V]) keep(f fetch, value, pttl *redisbatch.Result, began time.Time) {
+	e := l.entryOf(value, pttl, f, began)
+	if e == nil {
+		return
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.marks[f.name] == f.mark {
+		l.entries.Set(strings.Clone(f.name), e)
+	}
+}
+
+// end removes the marks of a read.
+func (l *local[V]) end(fetches []fetch) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for _, f := range fetches {
+		if f.mark.reads--; f.mark.reads == 0 && l.marks[f.name] == f.mark {
+			delete(l.marks, f.name)
 		}
-		l.keep(f, e)
 	}
 }
 
@@ -154,7 +175,7 @@ func (l *local[V]) entryOf(value, pttl *redisbatch.Result, f fetch, began time.T
 	if l.codec != nil && parsed.kind == entryValue {
 		header := e.stored[:len(e.stored)-len(parsed.payload)]
 		e.stored, e.decoded = append([]byte(nil), header...), true
-		if e.value, err = protect(func() (V, error) { return l.codec.Unmarshal(parsed.payload) }); err != nil {
+		if e.value, err = l.codec.Unmarshal(parsed.payload); err != nil {
 			return nil // the read meets the same error, and reports it
 		}
 		held, _ := plainSize(reflect.ValueOf(e.value))
@@ -187,20 +208,6 @@ func plainSize(v reflect.Value) (size int, plain bool) {
 	return size, true
 }
 
-func (l *local[V]) keep(f fetch, e *localEntry[V]) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.marks[f.name] != f.mark {
-		return
-	}
-	if f.mark.reads--; f.mark.reads == 0 {
-		delete(l.marks, f.name)
-	}
-	if e != nil {
-		l.entries.Set(strings.Clone(f.name), e)
-	}
-}
-
 // forget is told of names that have changed, or may have.
 func (l *local[V]) forget(names []string) {
 	for _, name := range names {
@@ -211,8 +218,7 @@ func (l *local[V]) forget(names []string) {
 	}
 }
 
-func (l *local[V]) close() error {
-	err := l.tracker.Close()
+func (l *local[V]) close() {
+	_ = l.tracker.Close() // it never fails
 	l.entries.InvalidateAll()
-	return err
 }

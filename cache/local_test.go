@@ -418,7 +418,7 @@ func testLocalHeap(t *testing.T) {
 					items = append(items, redisbatch.Item{Key: keys[i], Value: []byte(value)})
 				}
 				if write {
-					_, err := c.client.PutMany(t.Context(), items)
+					_, err := c.store.client.PutMany(t.Context(), items)
 					require.NoError(t, err)
 				}
 				require.Len(t, w.get(c, keys...), len(keys))

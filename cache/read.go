@@ -21,7 +21,7 @@ type read[K comparable, V any] struct {
 }
 
 // look reads keys from memory and Redis, keeps the hits and returns the distinct misses.
-func (r *read[K, V]) look(keys []K) (misses []*miss[K, V]) {
+func (r *read[K, V]) look(keys []K) (misses []miss[K, V]) {
 	c := r.cache
 	r.values = make(map[K]V, len(keys))
 	rest := keys
@@ -46,9 +46,11 @@ func (r *read[K, V]) look(keys []K) (misses []*miss[K, V]) {
 			r.errs.add(key, result.Err)
 		}
 		delete(r.values, key)
-		m := &miss[K, V]{key: key, name: names[i]}
-		m.observe(result, now, c.cfg.NoLeases)
-		misses, missed = append(misses, m), missed+1+repeats[key]
+		if misses == nil {
+			misses = make([]miss[K, V], 0, countNotOK(results[i:len(unique)]))
+		}
+		misses, missed = append(misses, miss[K, V]{key: key, name: names[i]}), missed+1+repeats[key]
+		misses[len(misses)-1].observe(result, now, c.cfg.NoLeases)
 	}
 	c.counters.hits.Add(uint64(len(keys) - missed))
 	c.counters.misses.Add(uint64(missed))
@@ -58,15 +60,37 @@ func (r *read[K, V]) look(keys []K) (misses []*miss[K, V]) {
 	return misses
 }
 
-// slabSize is the most that the copies of several local values share.
-const slabSize = 16 << 10
+func countNotOK(results []redisbatch.Result) (n int) {
+	for i := range results {
+		if results[i].Status != redisbatch.OK {
+			n++
+		}
+	}
+	return n
+}
+
+// A slab lets the copies of small values share an allocation.
+type slab []byte
+
+// slabSize bounds what a small copy keeps alive.
+const slabSize = 1 << 10
+
+// clone returns a copy of b, which is never nil. It is the first of at most n.
+func (s *slab) clone(b []byte, n int) []byte {
+	if len(*s) < len(b) || *s == nil {
+		*s = make([]byte, max(len(b), min(len(b)*n, slabSize)))
+	}
+	size := copy(*s, b)
+	b, *s = (*s)[:size:size], (*s)[size:]
+	return b
+}
 
 // lookLocally keeps the hits in memory, and returns the other keys.
 func (r *read[K, V]) lookLocally(keys []K) (rest []K) {
 	c, now := r.cache, time.Now()
 	ms := milli(now)
-	var slab []byte
-	repeats := false // looking for them is worth its time only once one has been seen
+	var copies slab
+	repeats := false // whether a repeated key has been seen; until then none is looked for
 	for i, key := range keys {
 		if repeats && r.has(key) {
 			continue
@@ -77,11 +101,7 @@ func (r *read[K, V]) lookLocally(keys []K) (rest []K) {
 		if hit && e.decoded {
 			hit = r.takeDecoded(key, name, e, ms)
 		} else if hit {
-			if len(slab) < len(e.stored) || slab == nil {
-				slab = make([]byte, max(len(e.stored), min(len(e.stored)*(len(keys)-i), slabSize)))
-			}
-			n := copy(slab, e.stored)
-			hit, slab = r.take(key, name, slab[:n:n], ms), slab[n:]
+			hit = r.take(key, name, copies.clone(e.stored, len(keys)-i), ms)
 		}
 		if !hit {
 			rest = append(rest, key)
@@ -97,14 +117,20 @@ func (r *read[K, V]) has(key K) bool {
 }
 
 // fetch reads names from Redis, and lets the local tier keep what it can.
-func (r *read[K, V]) fetch(names []string) (results []redisbatch.Result) {
-	c, gets := r.cache, step{names: names}
-	if c.local != nil {
-		began := time.Now()
-		fetches := c.local.begin(&gets, began)
-		defer func() { c.local.end(fetches, results, began) }() // a hook may panic
+func (r *read[K, V]) fetch(names []string) []redisbatch.Result {
+	c := r.cache
+	gets := step{names: names, replicas: c.cfg.NoLeases && c.local == nil}
+	var fetches []fetch
+	var began time.Time
+	if c.local != nil && len(names) > 0 {
+		began = time.Now()
+		fetches = c.local.begin(r.ctx, &gets, began)
+		defer c.local.end(fetches) // a hook or the codec may panic
 	}
-	results, err := c.run(r.ctx, &gets, gets.limit(r.ctx, c.cfg.RedisTimeout))
+	results, err := c.store.run(r.ctx, &gets, redisBudget(r.ctx))
+	for i, f := range fetches {
+		c.local.keep(f, &results[f.index], &results[len(names)+i], began)
+	}
 	if c.cfg.Load != nil && r.ctx.Err() == nil {
 		c.absorb(r.ctx, err)
 	}

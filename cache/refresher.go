@@ -11,10 +11,9 @@ import (
 )
 
 const (
-	gatherTime   = 10 * time.Millisecond // for the due keys of several calls to share a Load
-	reloadBatch  = 1000                  // without MaxLoadBatch
-	maxReloads   = 8                     // flights at once
-	maxRemembers = 100_000               // keys in the queue, and again keys put off
+	reloadBatch  = 1000    // without MaxLoadBatch
+	maxReloads   = 8       // flights at once
+	maxRemembers = 100_000 // keys that are pending, and again keys that are put off
 
 	// redisBackoff puts off a key for which Redis would not give a lease.
 	redisBackoff = time.Second
@@ -22,21 +21,29 @@ const (
 
 // A refresher reloads the hits that are older than RefreshAfter. Each key's lease
 // picks one process of the fleet, and the stamp holds the back-off for all.
+//
+// The keys of different calls never share a reload, since Load may depend on the
+// values of its context, such as a tenant.
 type refresher[K comparable, V any] struct {
 	cache *Cache[K, V]
 	most  int // flights at once
 
 	mu      sync.Mutex // taken before the table's
-	queue   []dueKey[K]
+	queue   []reload[K]
 	pending map[string]bool      // names in the queue or in a flight
 	putOff  map[string]unixMilli // names not to look at before then
 	running int
-	armed   bool // a dispatch is coming
 }
 
-type dueKey[K comparable] struct {
-	keyName[K]
-	ctx context.Context
+type keyName[K comparable] struct {
+	key  K
+	name string
+}
+
+// A reload is keys that one call has found due, and that call's context values.
+type reload[K comparable] struct {
+	ctx  context.Context
+	keys []keyName[K]
 }
 
 func newRefresher[K comparable, V any](c *Cache[K, V]) *refresher[K, V] {
@@ -51,7 +58,7 @@ func newRefresher[K comparable, V any](c *Cache[K, V]) *refresher[K, V] {
 // and is left to confirm.
 func (r *refresher[K, V]) due(e *entry, now unixMilli) bool {
 	cfg := &r.cache.cfg
-	return now >= e.until && now >= e.retry && now-e.stored >= unixMilli(cfg.RefreshAfter.Milliseconds()) &&
+	return now >= e.until && now >= e.stamp.retry && now-e.stamp.stored >= unixMilli(cfg.RefreshAfter.Milliseconds()) &&
 		(e.kind == entryValue || cfg.reloadsAbsences())
 }
 
@@ -60,21 +67,22 @@ func (r *refresher[K, V]) due(e *entry, now unixMilli) bool {
 // An answer with no stamp is aged by how much of its TTL has gone. Reloading or
 // stamping it at once would make it a miss for the processes that stored it,
 // which would store it again, and so on for every read.
-func (r *refresher[K, V]) confirm(ctx context.Context, k keyName[K], e *entry, ttl time.Duration) bool {
+func (r *refresher[K, V]) confirm(ctx context.Context, key K, name string, e *entry, ttl time.Duration) bool {
 	now := time.Now()
-	if due := r.due(e, milli(now)); !due || e.stored != 0 || e.failures > 0 || ttl == 0 {
+	if due := r.due(e, milli(now)); !due || e.stamp.stored != 0 || e.stamp.failures > 0 || ttl == 0 {
 		return due
 	}
-	full, err := protect(func() (time.Duration, error) { return r.fullTTL(k.key, e) })
-	if err != nil {
-		r.cache.absorb(ctx, fmt.Errorf("cache: finding a value's age: %w", err))
+	var full time.Duration
+	var err error
+	if crash := isolate(func() { full, err = r.fullTTL(key, e) }); crash != nil || err != nil {
+		r.cache.absorb(ctx, fmt.Errorf("cache: finding a value's age: %w", cmp.Or(crash, err)))
 		return true
 	}
 	wait := r.cache.cfg.RefreshAfter - max(full-ttl, 0)
 	if wait > 0 {
 		r.mu.Lock()
 		defer r.mu.Unlock()
-		r.postpone(k.name, now.Add(wait))
+		r.postpone(name, now.Add(wait))
 	}
 	return wait <= 0
 }
@@ -106,21 +114,29 @@ func (r *refresher[K, V]) backOff(answer []byte, now time.Time) []byte {
 	return withStamp(answer, s)
 }
 
-// add queues keys. Those that find no room are added again by their next hit.
-func (r *refresher[K, V]) add(ctx context.Context, keys []keyName[K]) {
-	ctx, now := context.WithoutCancel(ctx), milli(time.Now())
+// add queues the keys that the call with ctx has found due, and overwrites due.
+// Those that find no room are added again by their next hit.
+func (r *refresher[K, V]) add(ctx context.Context, due []keyName[K]) {
+	now, keys := milli(time.Now()), due[:0]
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	for _, k := range keys {
-		if !r.pending[k.name] && now >= r.putOff[k.name] && len(r.queue) < maxRemembers {
+	for _, k := range due {
+		if !r.pending[k.name] && now >= r.putOff[k.name] && len(r.pending) < maxRemembers {
 			delete(r.putOff, k.name)
-			r.pending[k.name], r.queue = true, append(r.queue, dueKey[K]{k, ctx})
+			r.pending[k.name], keys = true, append(keys, k)
 		}
 	}
-	r.arm()
+	if len(keys) == 0 {
+		return
+	}
+	for batch := range slices.Chunk(keys, cmp.Or(r.cache.cfg.MaxLoadBatch, reloadBatch)) {
+		r.queue = append(r.queue, reload[K]{context.WithoutCancel(ctx), slices.Clone(batch)})
+	}
+	r.dispatch()
 }
 
-// postpone is only a saving, so it may forget. r is locked.
+// postpone has name left alone until then. That only saves reads, so a full map
+// is simply cleared. r is locked.
 func (r *refresher[K, V]) postpone(name string, until time.Time) {
 	if len(r.putOff) >= maxRemembers {
 		clear(r.putOff)
@@ -128,54 +144,41 @@ func (r *refresher[K, V]) postpone(name string, until time.Time) {
 	r.putOff[name] = milli(until)
 }
 
-// arm has the queue dispatched soon. r is locked.
-func (r *refresher[K, V]) arm() {
-	if !r.armed && len(r.queue) > 0 && r.running < r.most {
-		r.armed = true
-		time.AfterFunc(gatherTime, r.dispatch)
-	}
-}
-
-// dispatch starts as many flights as there is room for.
+// dispatch starts as many flights as there is room for. r is locked.
 func (r *refresher[K, V]) dispatch() {
-	r.mu.Lock()
-	defer r.mu.Unlock()
 	t := r.cache.table
 	t.mu.Lock()
 	defer t.mu.Unlock()
-
-	size := cmp.Or(r.cache.cfg.MaxLoadBatch, reloadBatch)
-	for len(r.queue) > 0 && r.running < r.most && t.orphans < t.maxOrphans {
-		batch := r.queue[:min(size, len(r.queue))]
-		f := newFlight(batch[0].ctx, r.cache, LoadRefreshAfter, nil, nil)
-		for _, k := range batch {
-			if slices.ContainsFunc(t.loads[k.name], func(l *load[K, V]) bool { return l.flight.phase() < phaseLoaded }) {
+	if t.closed() {
+		r.queue = nil
+	}
+	for len(r.queue) > 0 && r.running < r.most {
+		next := r.queue[0]
+		r.queue[0], r.queue = reload[K]{}, r.queue[1:]
+		f := newFlight(next.ctx, r.cache, LoadRefreshAfter, nil, nil)
+		for _, k := range next.keys {
+			if len(t.running(k.name)) > 0 {
 				delete(r.pending, k.name)
 			} else {
-				f.add(k.key, k.name, nil, false)
+				f.add(&load[K, V]{key: k.key, name: k.name}, len(next.keys))
 			}
 		}
-		clear(batch)
-		r.queue = r.queue[len(batch):]
 		r.running++
 		t.review(f)
-		go f.run()
-		go r.await(f)
+		f.launch(len(f.loads), func() { r.finish(f) })
 	}
-	r.armed = false
-	r.arm()
 }
 
-func (r *refresher[K, V]) await(f *flight[K, V]) {
-	<-f.stored
+// finish makes room for the next flight once f has stored its keys.
+func (r *refresher[K, V]) finish(f *flight[K, V]) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for _, l := range f.loads {
 		delete(r.pending, l.name)
-		if l.dropped && l.unstored != nil {
+		if l.fate == fateDropped && l.unstored != nil {
 			r.postpone(l.name, time.Now().Add(redisBackoff))
 		}
 	}
 	r.running--
-	r.arm()
+	r.dispatch()
 }

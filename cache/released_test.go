@@ -123,7 +123,7 @@ func TestAReleasedProcessSharesKeysWithANewOne(t *testing.T) {
 		for range 3 {
 			assert.Equal(t, rows, old.call("get", nil, keys...))
 			assert.Equal(t, rows, w.get(stamping, keys...))
-			time.Sleep(2 * gatherTime)
+			time.Sleep(20 * time.Millisecond)
 		}
 		assert.Equal(t, 2, loads())
 

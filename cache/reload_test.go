@@ -187,7 +187,7 @@ func TestAValueWithNoStampIsAgedByItsTTL(t *testing.T) {
 		w.cluster.ResetCounts()
 		for range 5 {
 			w.get(c, "young")
-			time.Sleep(gatherTime)
+			time.Sleep(10 * time.Millisecond)
 		}
 		assert.Zero(t, w.cluster.CommandCount(w.cluster.NodeOf("young"), "eval"), "its age is remembered")
 		assert.Equal(t, "v0", w.stored("young"))

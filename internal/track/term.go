@@ -1,22 +1,32 @@
 package track
 
 import (
+	"math"
 	"sync/atomic"
 	"time"
 )
 
-// origin turns times into monotonic integers. It never changes.
-var origin = time.Now()
-
 // A contact is a stretch of time in which one connection has reported every
 // change on its node.
-type contact struct{ until atomic.Int64 }
+type contact struct {
+	began time.Time
+	lasts atomic.Int64 // nanoseconds from began; negative while it does not hold
+}
 
-func (c *contact) holds(now time.Time) bool { return int64(now.Sub(origin)) < c.until.Load() }
+func newContact() *contact {
+	c := &contact{began: time.Now()}
+	c.end()
+	return c
+}
 
-func (c *contact) extend(until time.Time) { c.until.Store(int64(until.Sub(origin))) }
+func (c *contact) holds(now time.Time) bool { return int64(now.Sub(c.began)) < c.lasts.Load() }
 
-func (c *contact) end() { c.until.Store(0) }
+// extend has c hold until then at least. Tracker.mu is held.
+func (c *contact) extend(until time.Time) {
+	c.lasts.Store(max(c.lasts.Load(), int64(until.Sub(c.began))))
+}
+
+func (c *contact) end() { c.lasts.Store(math.MinInt64) }
 
 // A term is a stretch of time in which every write to some slots has gone to the
 // same nodes. A slot never gets a term back that it has lost.

@@ -256,7 +256,7 @@ func (t *Tracker) heard(l *link, sent time.Time, members []topology.Member) {
 	defer t.mu.Unlock()
 	changed := !reflect.DeepEqual(l.members, members)
 	if l.contact == nil || !l.contact.holds(time.Now()) { // its slots may have left and come back
-		l.contact, changed = new(contact), true
+		l.contact, changed = newContact(), true
 	}
 	l.members, l.unreachable = members, false
 	if changed {
@@ -275,8 +275,9 @@ func (t *Tracker) reset(l *link) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if old := l.contact; old != nil {
-		l.contact = new(contact)
-		l.contact.until.Store(old.until.Swap(0))
+		l.contact = &contact{began: old.began}
+		l.contact.lasts.Store(old.lasts.Load())
+		old.end()
 		t.assign()
 	}
 }
