@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/redis/go-redis/v9"
+	"github.com/redis/go-redis/v9/maintnotifications"
 )
 
 // Client returns a client with go-redis's default options, apart from
@@ -25,6 +26,9 @@ func clusterOptions(addrs []string, tweak []func(*redis.ClusterOptions)) *redis.
 	options := &redis.ClusterOptions{Addrs: slices.Clone(addrs), Protocol: Protocol()}
 	if network := memory.Load(); network != nil {
 		options.Dialer = network.Dial
+		// go-redis holds a lock during that part of its handshake. If a second
+		// connection waits for it, the bubble's clock stops and the reply never comes.
+		options.MaintNotificationsConfig = &maintnotifications.Config{Mode: maintnotifications.ModeDisabled}
 	}
 	for _, f := range tweak {
 		f(options)
