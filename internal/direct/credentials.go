@@ -16,11 +16,11 @@ type credentials struct {
 	provider   auth.StreamingCredentialsProvider
 	generation atomic.Uint64
 
-	subscribing sync.Mutex // held while the provider is called, which may call OnNext
+	turn chan struct{} // holds a token while a login calls the provider, which may call OnNext
 
 	mu          sync.Mutex
 	latest      auth.Credentials
-	subscribed  bool
+	cancel      context.CancelFunc // of the subscription's context; nil until there is one
 	unsubscribe auth.UnsubscribeFunc
 	closed      bool
 }
@@ -37,42 +37,60 @@ func (c *credentials) current(ctx context.Context) (username, password string, g
 	return username, password, generation, nil
 }
 
-func (c *credentials) subscribe(ctx context.Context) (err error) {
-	c.subscribing.Lock()
-	defer c.subscribing.Unlock()
-	if ctx.Err() != nil {
-		return redis.ErrClosed
+// subscribe calls the provider unless that has been done. If the provider is still
+// busy when login ends, the next login calls it again.
+func (c *credentials) subscribe(login context.Context) (err error) {
+	select {
+	case c.turn <- struct{}{}:
+	case <-login.Done():
+		return login.Err()
 	}
-	if c.subscribed {
-		return nil
+	endTurn := sync.OnceFunc(func() { <-c.turn })
+	defer endTurn()
+	c.mu.Lock()
+	subscribed := c.cancel != nil
+	c.mu.Unlock()
+	if subscribed || login.Err() != nil {
+		return login.Err()
 	}
+
+	ctx, cancel := context.WithCancel(context.WithoutCancel(login)) // a subscription outlives its login
+	inTime := context.AfterFunc(login, func() { cancel(); endTurn() })
 	var first auth.Credentials
 	var unsubscribe auth.UnsubscribeFunc
+	listener := &listener{c} // a new one each time, so that ending one subscription cannot end another
 	if provider, ok := c.provider.(auth.ContextStreamingCredentialsProvider); ok {
-		first, unsubscribe, err = provider.SubscribeWithContext(ctx, c)
+		first, unsubscribe, err = provider.SubscribeWithContext(ctx, listener)
 	} else {
-		first, unsubscribe, err = c.provider.Subscribe(c)
+		first, unsubscribe, err = c.provider.Subscribe(listener)
 	}
 	if err != nil {
 		return fmt.Errorf("subscribing to the credentials: %w", err)
 	}
 
 	c.mu.Lock()
-	if c.latest == nil { // OnNext may already have brought newer ones
-		c.latest = first
+	keep := inTime() && !c.closed
+	if keep {
+		c.cancel, c.unsubscribe = cancel, unsubscribe
+		if c.latest == nil { // OnNext may already have brought newer ones
+			c.latest = first
+		}
 	}
-	c.subscribed, c.unsubscribe = true, unsubscribe
-	closed := c.closed
 	c.mu.Unlock()
-	if closed {
-		_ = c.close() // Close has returned, so there is nobody to tell
-		return redis.ErrClosed
+	if keep {
+		return nil
 	}
-	return nil
+	if unsubscribe != nil {
+		_ = unsubscribe() // the login has been abandoned, so there is nobody to tell
+	}
+	return redis.ErrClosed
 }
 
+// A listener is one subscription to the provider.
+type listener struct{ *credentials }
+
 // OnNext implements auth.CredentialsListener.
-func (c *credentials) OnNext(next auth.Credentials) {
+func (c *listener) OnNext(next auth.Credentials) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.latest = next
@@ -81,11 +99,14 @@ func (c *credentials) OnNext(next auth.Credentials) {
 
 // OnError implements auth.CredentialsListener. The last credentials stay in use,
 // and if they have expired the server says so.
-func (*credentials) OnError(error) {}
+func (*listener) OnError(error) {}
 
 func (c *credentials) close() error {
 	c.mu.Lock()
 	unsubscribe := c.unsubscribe
+	if c.cancel != nil {
+		defer c.cancel()
+	}
 	c.unsubscribe, c.closed = nil, true
 	c.mu.Unlock()
 	if unsubscribe == nil {

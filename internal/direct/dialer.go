@@ -3,6 +3,7 @@ package direct
 import (
 	"cmp"
 	"context"
+	"crypto/x509"
 	"errors"
 	"math/rand/v2"
 	"net"
@@ -29,6 +30,9 @@ type Dialer struct {
 	template    redis.Options
 	newClient   func(*redis.Options) *redis.Client
 	credentials *credentials // nil unless they are streamed
+	greeter     greeter
+
+	verifyHostnames atomic.Bool // certificates have been for announced names, not for addresses
 
 	// A timeout of 0 is none. So is a negative one, which also forbids deadlines
 	// because the connections do not support them.
@@ -68,11 +72,11 @@ func newDialer(o *redis.ClusterOptions) *Dialer {
 		IdentitySuffix:  o.IdentitySuffix,
 
 		DialTimeout: o.DialTimeout,
-		ReadTimeout: -2, WriteTimeout: -2, // shakeHands bounds the handshake
+		ReadTimeout: -2, WriteTimeout: -2, // the login bounds the handshake
 		PoolSize: 1, PipelinePoolSize: -1, MaxRetries: -1, DialerRetries: 1, ReadBufferSize: 4 << 10, WriteBufferSize: 4 << 10,
 	}
 	if o.StreamingCredentialsProvider != nil {
-		d.credentials = &credentials{provider: o.StreamingCredentialsProvider}
+		d.credentials = &credentials{provider: o.StreamingCredentialsProvider, turn: make(chan struct{}, 1)}
 	}
 	return d
 }
@@ -109,78 +113,54 @@ func (d *Dialer) Generation() uint64 {
 	return d.credentials.generation.Load()
 }
 
-// Dial returns a connection to addr whose handshake is done, and the generation
-// of its credentials. A protocol of 0 is that of the user's options.
+// loginTimeout bounds a handshake. That gets longer than a short read timeout, since
+// it takes several round trips and may have to fetch credentials.
+func (d *Dialer) loginTimeout() time.Duration { return max(d.readTimeout, defaultTimeout) }
+
+// Dial returns a connection to addr that is logged in and leads to the Client's own
+// cluster, and the generation of its credentials. A protocol of 0 is that of the
+// user's options.
 func (d *Dialer) Dial(addr string, protocol int) (socket net.Conn, generation uint64, err error) {
+	table := d.greeter.table.Load()
+	var hostname string
+	if config := d.template.TLSConfig; table != nil && config != nil && config.ServerName == "" {
+		hostname = table.Hostname(addr)
+	}
+
+	// A certificate may be for the node's address or for the name that it announces.
+	// Whichever fitted last is tried first.
+	byHostname := hostname != "" && d.verifyHostnames.Load()
+	l := d.newLogin(addr, protocol, hostname, byHostname)
+	err = l.run()
+	if _, misnamed := errors.AsType[x509.HostnameError](err); misnamed && hostname != "" {
+		d.verifyHostnames.Store(!byHostname)
+		l = d.newLogin(addr, protocol, hostname, !byHostname)
+		err = l.run()
+	}
+
+	if err == nil && l.intro != nil {
+		if err = d.greeter.table.Load().Admit(addr, l.intro.id, l.intro.view); err != nil {
+			_ = lane.Protect(l.socket.Close)
+		}
+	}
+	switch {
+	case err == nil:
+		return l.socket, l.generation, nil
+	case d.ctx.Err() != nil:
+		return nil, 0, redis.ErrClosed
+	}
+	return nil, 0, err
+}
+
+func (d *Dialer) newLogin(addr string, protocol int, hostname string, byHostname bool) *login {
 	opts := d.template
 	opts.Addr, opts.Protocol = addr, cmp.Or(protocol, opts.Protocol)
 	opts.MaintNotificationsConfig = &maintnotifications.Config{Mode: maintnotifications.ModeDisabled}
-	err = lane.Protect(func() (err error) {
-		if d.credentials != nil {
-			opts.CredentialsProvider, opts.CredentialsProviderContext = nil, nil
-			if opts.Username, opts.Password, generation, err = d.credentials.current(d.ctx); err != nil {
-				return err
-			}
-		}
-		client := d.newClient(&opts)
-		defer client.Close()
-		d.db.Store(int64(client.Options().DB))
-		socket, err = d.connect(client)
-		return err
-	})
-	if err != nil && d.ctx.Err() != nil {
-		err = redis.ErrClosed
+	if byHostname {
+		opts.TLSConfig = opts.TLSConfig.Clone()
+		opts.TLSConfig.ServerName = hostname
 	}
-	return socket, generation, err
-}
-
-// connect dials as client would, and lends it the socket for the handshake. The
-// dial is not left to client, which would try again and run it on a goroutine
-// that nobody can recover a panic on.
-func (d *Dialer) connect(client *redis.Client) (net.Conn, error) {
-	ctx, opts := d.ctx, client.Options()
-	if d.dialTimeout > 0 {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, d.dialTimeout)
-		defer cancel()
-	}
-	socket, err := opts.Dialer(ctx, opts.Network, opts.Addr)
-	if err != nil {
-		return nil, err
-	}
-	taken := false
-	defer func() {
-		if !taken {
-			_ = socket.Close()
-		}
-	}()
-	if err := d.shakeHands(client, socket); err != nil {
-		return nil, err
-	}
-	taken = true
-	return socket, nil
-}
-
-// shakeHands lets the read timeout bound each silence. The whole gets longer than
-// a short one, since it takes several round trips and may have to fetch credentials.
-func (d *Dialer) shakeHands(client *redis.Client, socket net.Conn) error {
-	ctx, cancel := context.WithTimeout(d.ctx, max(d.ReadTimeout(), defaultTimeout))
-	defer cancel()
-	stop := context.AfterFunc(ctx, func() { _ = socket.Close() })
-	client.AddHook(&loan{socket: lentSocket{Conn: socket, readTimeout: d.ReadTimeout(), giveUp: cancel}})
-	err := client.Ping(ctx).Err()
-	if !stop() {
-		return errHandshakeTimeout
-	}
-	// An error reply to the PING itself, such as NOPERM or LOADING, comes after a
-	// handshake that succeeded. go-redis has closed a connection whose own failed.
-	if _, refused := errors.AsType[redis.Error](err); err != nil && (!refused || client.PoolStats().IdleConns == 0) {
-		return err
-	}
-	if d.readTimeout >= 0 { // go-redis may have left a deadline
-		_ = socket.SetDeadline(time.Time{})
-	}
-	return nil
+	return &login{dialer: d, opts: opts}
 }
 
 // expiry returns when a connection that is made now must be retired, or zero for never.

@@ -7,23 +7,17 @@ package direct
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"maps"
 	"slices"
-	"strings"
 	"sync"
 
 	"github.com/redis/go-redis/v9"
 
-	"github.com/redisbatch/redisbatch/internal/errorreply"
 	"github.com/redisbatch/redisbatch/internal/lane"
 	"github.com/redisbatch/redisbatch/internal/resp"
 	"github.com/redisbatch/redisbatch/internal/topology"
 )
-
-// ErrNotACluster says that several addresses lead to servers with nothing in common.
-var ErrNotACluster = errors.New("the server is not a cluster node: give Open its address alone")
 
 // A Source holds the connections to every node.
 type Source struct {
@@ -42,6 +36,7 @@ func NewSource(opts *redis.ClusterOptions) *Source {
 		pools: map[string]*pool{},
 	}
 	s.Dialer = newDialer(opts)
+	s.greeter.manySeeds = len(s.seeds) > 1
 	return s
 }
 
@@ -77,9 +72,8 @@ func (s *Source) Close() error {
 // Layout implements [topology.Source].
 func (s *Source) Layout(ctx context.Context, t *topology.Table) (topology.Layout, error) {
 	if s.customSlots == nil {
-		return t.AskAround(ctx, s.seeds, func(ctx context.Context, n *topology.Node) (topology.Layout, error) {
-			return s.ask(ctx, n, !t.Loaded())
-		})
+		s.greeter.table.Store(t) // no connection is dialled before the first layout is asked for
+		return t.AskAround(ctx, s.seeds, s.ask)
 	}
 	slots, err := s.customSlots(ctx)
 	if err != nil {
@@ -88,36 +82,15 @@ func (s *Source) Layout(ctx context.Context, t *topology.Table) (topology.Layout
 	return topology.FromSlots(slots, "")
 }
 
-func (s *Source) ask(ctx context.Context, n *topology.Node, first bool) (topology.Layout, error) {
-	replies, err := n.Ask(ctx, []string{"cluster", "slots"})
+func (s *Source) ask(ctx context.Context, n *topology.Node) (topology.Layout, error) {
+	send := func(commands ...[]string) ([][]resp.Value, error) { return n.Ask(ctx, commands...) }
+	replies, err := send(clusterSlots)
 	if err != nil {
 		return topology.Layout{}, err
 	}
-	if replies[0][0].Kind != resp.Error {
-		return topology.ParseSlots(replies[0], n.Addr)
-	}
-	reply := string(replies[0][0].Data)
-	switch {
-	case !first || !isStandalone(ctx, n, reply):
-		return topology.Layout{}, &topology.Error{Addr: n.Addr, Err: errorreply.New(reply)}
-	case len(s.seeds) > 1:
-		return topology.Layout{}, &topology.Error{Addr: n.Addr, Err: ErrNotACluster}
-	}
-	return topology.SingleLayout(n.Addr), nil
-}
-
-// isStandalone reports whether n, which has refused CLUSTER SLOTS with reply, is
-// no cluster node. A wrong yes would do little harm, as redirects are then errors
-// that say so.
-func isStandalone(ctx context.Context, n *topology.Node, reply string) bool {
-	if errorreply.Code(reply) != "NOPERM" {
-		return !errorreply.Transient(reply) && !strings.HasPrefix(reply, "NOAUTH")
-	}
-	replies, err := n.Ask(ctx, []string{"hello"}) // every user may send it
+	layout, err := s.greeter.layoutFrom(replies[0], n.Addr, send)
 	if err != nil {
-		return false
+		return layout, &topology.Error{Addr: n.Addr, Err: err}
 	}
-	fields := replies[0]
-	i := slices.IndexFunc(fields, func(v resp.Value) bool { return string(v.Data) == "mode" })
-	return i >= 0 && i+1 < len(fields) && string(fields[i+1].Data) != "cluster"
+	return layout, nil
 }

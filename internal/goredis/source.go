@@ -21,6 +21,7 @@ import (
 
 	"github.com/redis/go-redis/v9"
 
+	"github.com/redisbatch/redisbatch/internal/errorreply"
 	"github.com/redisbatch/redisbatch/internal/lane"
 	"github.com/redisbatch/redisbatch/internal/topology"
 )
@@ -88,15 +89,16 @@ func (c *Cluster) primaryOf(slot int) (*redis.Client, error) {
 	return c.cluster.MasterForKey(context.Background(), c.slotKeys[2*slot:2*slot+2])
 }
 
-// Layout implements [topology.Source]. The first is go-redis's, which takes no
-// I/O if that is loaded.
+// Layout implements [topology.Source]. The first is go-redis's, which takes no I/O
+// if that is loaded. It has no node IDs, so a second is asked for at once.
 func (c *Cluster) Layout(ctx context.Context, t *topology.Table) (topology.Layout, error) {
 	if t.Loaded() {
 		c.clients.discoverIfDue(time.Now())
 		layout, err := c.ask(ctx, t)
 		if err != nil {
+			// go-redis believes any seed, so its table counts only when ours is of no more use.
 			c.clients.awaitDiscovery()
-			if ranges, knownErr := c.known(0, topology.NumSlots-1); knownErr == nil {
+			if ranges, knownErr := c.known(0, topology.NumSlots-1); knownErr == nil && t.Gone() {
 				t.Apply(topology.Layout{Ranges: ranges})
 			}
 		}
@@ -112,6 +114,10 @@ func (c *Cluster) Layout(ctx context.Context, t *topology.Table) (topology.Layou
 			return layout, nil
 		}
 	}
+	t.Apply(topology.Layout{Ranges: ranges})
+	if c.cluster.Options().ClusterSlots == nil {
+		t.RefreshSoon()
+	}
 	return topology.Layout{Ranges: ranges}, nil
 }
 
@@ -123,7 +129,7 @@ func (c *Cluster) known(start, end int) (ranges []topology.Range, err error) {
 		switch {
 		case errors.Is(err, redis.ErrClusterTopologyUnhealthy):
 		case err != nil:
-			return nil, err
+			return nil, errorreply.Scrub(err, c.cluster.Options().Password)
 		case client == last:
 			ranges[len(ranges)-1].End = slot
 		default:
@@ -144,7 +150,10 @@ func (c *Cluster) ask(ctx context.Context, t *topology.Table) (layout topology.L
 			layout, err = topology.FromSlots(slots, "")
 		}
 	} else {
-		layout, err = t.AskAround(ctx, c.clients.addrs(), c.askNode)
+		for _, addr := range c.clients.addrs() {
+			t.Node(addr)
+		}
+		layout, err = t.AskAround(ctx, c.cluster.Options().Addrs, c.askNode)
 	}
 	if err != nil {
 		return layout, err
@@ -183,7 +192,7 @@ func (c *Cluster) askNode(_ context.Context, n *topology.Node) (topology.Layout,
 		c.clients.drop(client)
 	}
 	if err != nil {
-		return topology.Layout{}, &topology.Error{Addr: n.Addr, Err: err}
+		return topology.Layout{}, &topology.Error{Addr: n.Addr, Err: errorreply.Scrub(err, client.Options().Password)}
 	}
 	return topology.FromSlots(slots, n.Addr)
 }

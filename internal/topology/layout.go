@@ -2,6 +2,7 @@ package topology
 
 import (
 	"errors"
+	"iter"
 	"net"
 	"slices"
 	"strconv"
@@ -30,8 +31,40 @@ type Range struct {
 
 // An Endpoint is a node as a layout lists it.
 type Endpoint struct {
-	Addr string
-	Zone string // "" unless the server announces one
+	Addr           string
+	ID             string // "" if the layout does not come from a server
+	Hostname, Zone string // "" unless the server announces them
+}
+
+// endpoints yields a node once for each range that it serves.
+func (l Layout) endpoints() iter.Seq[Endpoint] {
+	return func(yield func(Endpoint) bool) {
+		for _, r := range l.Ranges {
+			for _, e := range r.Nodes {
+				if !yield(e) {
+					return
+				}
+			}
+		}
+	}
+}
+
+// Lists reports whether l has a node with this ID.
+func (l Layout) Lists(id string) bool {
+	for e := range l.endpoints() {
+		if e.ID == id {
+			return id != ""
+		}
+	}
+	return false
+}
+
+// served counts the slots that have a primary.
+func (l Layout) served() (slots int) {
+	for _, r := range l.Ranges {
+		slots += r.End - r.Start + 1
+	}
+	return slots
 }
 
 // ErrNoLayout says that no node gave a usable layout.
@@ -43,7 +76,8 @@ func SingleLayout(addr string) Layout {
 }
 
 // FromSlots converts what the node at from has said to CLUSTER SLOTS. from is ""
-// if no node said it.
+// if no node said it. A host of "?" cannot be dialled, so such a replica is left out,
+// and so is the range of such a primary.
 func FromSlots(slots []redis.ClusterSlot, from string) (Layout, error) {
 	var layout Layout
 	for _, s := range slots {
@@ -52,9 +86,14 @@ func FromSlots(slots []redis.ClusterSlot, from string) (Layout, error) {
 		}
 		r := Range{Start: s.Start, End: s.End}
 		for _, node := range s.Nodes {
-			r.Nodes = append(r.Nodes, Endpoint{Resolve(node.Addr, from), node.NetworkingMetadata["availability-zone"]})
+			if !strings.HasPrefix(node.Addr, "?:") {
+				metadata := node.NetworkingMetadata
+				r.Nodes = append(r.Nodes, Endpoint{Resolve(node.Addr, from), node.ID, metadata["hostname"], metadata["availability-zone"]})
+			}
 		}
-		layout.Ranges = append(layout.Ranges, r)
+		if !strings.HasPrefix(s.Nodes[0].Addr, "?:") {
+			layout.Ranges = append(layout.Ranges, r)
+		}
 	}
 	if len(layout.Ranges) == 0 {
 		return Layout{}, ErrNoLayout
@@ -87,17 +126,20 @@ func ParseSlots(reply []resp.Value, from string) (Layout, error) {
 					metadata[string(pair[0][0].Data)] = string(pair[len(pair)-1][0].Data)
 				}
 			}
-			addr := string(node[0][0].Data) + ":" + string(node[1][0].Data)
-			slot.Nodes = append(slot.Nodes, redis.ClusterNode{Addr: addr, NetworkingMetadata: metadata})
+			parsed := redis.ClusterNode{Addr: string(node[0][0].Data) + ":" + string(node[1][0].Data), NetworkingMetadata: metadata}
+			if len(node) > 2 {
+				parsed.ID = string(node[2][0].Data)
+			}
+			slot.Nodes = append(slot.Nodes, parsed)
 		}
 		slots = append(slots, slot)
 	}
 	return FromSlots(slots, from)
 }
 
-// Resolve spells an address that the node at from has announced as go-redis
-// does. Servers do not bracket IPv6 hosts. They mean their own host by an empty
-// one, and by a loopback one if they were reached at another; and their own port by 0.
+// Resolve returns the address to dial for one that the node at from has announced,
+// by go-redis's rules. An IPv6 host gets its brackets. An empty host is from's, and
+// so is a loopback host if from is on another machine. Port 0 is from's port.
 func Resolve(addr, from string) string {
 	colon := strings.LastIndexByte(addr, ':')
 	if colon < 0 {
@@ -120,11 +162,17 @@ func RedirectAddr(reply, from string) string {
 	return Resolve(reply[strings.LastIndexByte(reply, ' ')+1:], from)
 }
 
-// Misdirected reports whether an error reply on a connection to addr suggests that
-// addr now leads to another server, as a DNS name does after a failover.
+// Misdirected reports whether an error reply on a connection to addr calls for a new
+// connection. Either this one has been logged out, or its server has been demoted and
+// addr may lead to another by now, as a DNS name does after a failover.
 func Misdirected(reply, addr string) bool {
-	code := errorreply.Code(reply)
-	return code == "READONLY" || code == "MOVED" && RedirectAddr(reply, addr) == addr
+	switch errorreply.Code(reply) {
+	case "NOAUTH", "READONLY", "MASTERDOWN":
+		return true
+	case "MOVED":
+		return RedirectAddr(reply, addr) == addr
+	}
+	return false
 }
 
 func isThisMachine(host string) bool {

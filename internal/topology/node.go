@@ -12,9 +12,9 @@ import (
 )
 
 // restTime is how long replica reads avoid a node that has failed one.
-const restTime = time.Second
+const restTime = maxAge / 5
 
-// A Node is a server, known by its address.
+// A Node is an address, and the server that it leads to.
 type Node struct {
 	*lane.Node
 	ID   int // small and unique, to index by
@@ -26,6 +26,8 @@ type Node struct {
 	near      atomic.Bool // it is in the client's zone
 	listed    atomic.Bool // the table sends work to it
 	restUntil atomic.Pointer[time.Time]
+	link      link
+	greeted   chan Layout // from a handshake to the first load
 	seenAt    time.Time // guarded by Table.mu
 }
 
@@ -45,22 +47,30 @@ func (n *Node) Healthy() bool {
 	return until == nil && !n.Suspect()
 }
 
+// Readable reports whether n, a replica, is healthy and follows its primary. It may
+// have the latter checked, in the background.
+func (n *Node) Readable() bool { return n.Healthy() && n.link.up(n) }
+
 // Reader returns the node that should take a replica read for the slots of n, a
-// primary: a healthy one in the client's zone, or else a healthy replica, or else
-// n. pick spreads calls over those that are equally good.
+// primary: a fit one in the client's zone, or else a fit replica, or else n. pick
+// spreads calls over those that are equally good.
+//
+// While n is suspect, a replica that has lost it is fit too. That is how the replicas
+// of a dead primary look, and they have the newest data there is.
 func (n *Node) Reader(pick int) *Node {
 	replicas := n.Replicas()
+	fit := func(c *Node) bool { return c != n && c.Readable() || (c == n || n.Suspect()) && c.Healthy() }
 	for i := range len(replicas) + 1 {
 		candidate := n
 		if at := (pick + i) % (len(replicas) + 1); at < len(replicas) {
 			candidate = replicas[at]
 		}
-		if candidate.near.Load() && candidate.Healthy() {
+		if candidate.near.Load() && fit(candidate) {
 			return candidate
 		}
 	}
 	for i := range replicas {
-		if replica := replicas[(pick+i)%len(replicas)]; replica.Healthy() {
+		if replica := replicas[(pick+i)%len(replicas)]; fit(replica) {
 			return replica
 		}
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"os"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -12,16 +13,31 @@ import (
 )
 
 const (
-	// refreshInterval is the least time between two requests for the layout.
+	// refreshInterval is the least time between two refreshes.
 	refreshInterval = 200 * time.Millisecond
 
-	// A refresh is abandoned after refreshTimeout, so that it starts over with
-	// what has been learnt meanwhile. The first has nothing to fall back on.
-	refreshTimeout, loadTimeout = 2 * time.Second, 15 * time.Second
+	// silenceInterval is the same for those that a silent node causes. A failover
+	// takes seconds, and a stall that is shorter than this costs one request.
+	silenceInterval = 2 * refreshInterval
 
-	// maxReplicaAge bounds the table's age when reads go to replicas. Nothing
-	// redirects a client to a replica that has joined or come back.
-	maxReplicaAge = 5 * time.Second
+	// A refresh is abandoned after refreshTimeout, so that it starts over with
+	// what has been learnt meanwhile.
+	refreshTimeout = 10 * refreshInterval
+
+	// seedPatience is how long the first layout waits for seeds that could outvote it.
+	seedPatience = refreshTimeout / 2
+
+	// maxAge bounds how out of date the table's picture of the cluster may be, where
+	// no redirect would correct it: which replicas there are and which of them follow
+	// their primaries, and whether a silent cluster still exists.
+	maxAge    = 5 * time.Second
+	goneAfter = maxAge
+
+	// loadTimeout is for the first load, which has nothing to fall back on.
+	loadTimeout = 3 * maxAge
+
+	// forgetAfter is how long a node is kept after the last mention of it.
+	forgetAfter = time.Minute
 )
 
 var errRefreshTimeout = fmt.Errorf("%w: %w", ErrNoLayout, os.ErrDeadlineExceeded)
@@ -37,6 +53,7 @@ type refresher struct {
 
 	mu              sync.Mutex
 	running, wanted *refresh
+	silenceAt       time.Time // when a silent node last counted
 }
 
 // A refresh is one update of the table. Its fields are set when done is closed.
@@ -64,6 +81,31 @@ func (r *refresher) soonIfDue(now time.Time) {
 	if due := r.due.Load(); due != nil && now.After(*due) && r.due.CompareAndSwap(due, nil) {
 		r.table.RefreshSoon()
 	}
+}
+
+// afterSilence has the table refreshed, since the other nodes may know of a successor
+// to a silent one. If that would take a dial, it waits for the silence to last.
+func (r *refresher) afterSilence() {
+	r.mu.Lock()
+	since := time.Since(r.silenceAt)
+	if since >= silenceInterval {
+		r.silenceAt = time.Now()
+	}
+	r.mu.Unlock()
+	if t := r.table; since >= silenceInterval && (since < 2*silenceInterval ||
+		slices.ContainsFunc(t.allNodes(), func(n *Node) bool { return !n.Suspect() && t.connected(n) })) {
+		t.RefreshSoon()
+	}
+}
+
+// firstLoad returns the refresh that will load the table, or nil if it is loaded.
+func (r *refresher) firstLoad() *refresh {
+	if !r.table.Loaded() {
+		if load := r.soon(); !r.table.Loaded() {
+			return load
+		}
+	}
+	return nil
 }
 
 // soon returns a refresh that has yet to start, or else the first load.
@@ -114,7 +156,7 @@ func (r *refresher) update() (layout Layout, err error) {
 		defer func() { r.askedAt = time.Now() }()
 	}
 	if t.cfg.Replicas {
-		age = min(age, maxReplicaAge)
+		age = min(age, maxAge)
 	}
 	ctx, cancel := context.WithTimeoutCause(r.ctx, timeout, errRefreshTimeout)
 	defer cancel()

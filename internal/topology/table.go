@@ -2,7 +2,8 @@
 // refresh, and the choice between a primary and its replicas.
 //
 // The table may always be wrong. Servers redirect what it sends astray, and
-// redirects and silence have it refreshed.
+// redirects and silence have it refreshed. Only another cluster would not redirect,
+// so the table knows its nodes by ID, and judges each layout and new connection.
 //
 // Table.mu is never held while a [Source] is asked for a layout, or a node is called.
 package topology
@@ -44,21 +45,20 @@ type Config struct {
 	Owner func(slot int) (addr string)
 }
 
-// forgetAfter is how long a node is kept after the last mention of it.
-const forgetAfter = time.Minute
-
 // A Table maps slots to nodes.
 type Table struct {
 	source Source
 	cfg    Config
 
 	owners  owners
+	roster  atomic.Pointer[roster]
 	loaded  atomic.Bool
 	single  atomic.Bool
 	oneSlot atomic.Bool
 	changed atomic.Pointer[chan struct{}]
 
 	refresher refresher
+	history   history
 
 	mu     sync.Mutex
 	nodes  map[string]*Node
@@ -71,6 +71,7 @@ func New(source Source, cfg Config) *Table {
 	changed := make(chan struct{})
 	t.changed.Store(&changed)
 	t.owners.init()
+	t.roster.Store(newRoster(Layout{}))
 	t.refresher.init(t)
 	return t
 }
@@ -99,6 +100,15 @@ func (t *Table) OneSlot() bool { return t.oneSlot.Load() }
 
 // SplitBySlot records that a single endpoint refuses commands that span slots.
 func (t *Table) SplitBySlot() { t.oneSlot.Store(false) }
+
+func (t *Table) setSingle(single bool) {
+	if t.single.Swap(single) != single {
+		t.oneSlot.Store(single)
+	}
+}
+
+// connected reports whether n can be asked something without a dial.
+func (t *Table) connected(n *Node) bool { return n.listed.Load() }
 
 // Owner returns the primary of slot, or nil if none is known. It does no I/O.
 func (t *Table) Owner(slot uint16) *Node {
@@ -154,10 +164,10 @@ func (t *Table) Node(addr string) *Node {
 	t.mu.Lock()
 	n, closed := t.nodes[addr], t.closed
 	if n == nil {
-		n = &Node{Addr: addr}
+		n = &Node{Addr: addr, greeted: make(chan Layout)}
 		n.Node = lane.NewNode(t.source.Sender(addr), &t.cfg.Lane, func() {
-			if n.listed.Load() { // the other nodes may know of a successor
-				t.RefreshSoon()
+			if n.listed.Load() {
+				t.refresher.afterSilence()
 			}
 		})
 		t.nodes[addr] = n
@@ -193,6 +203,7 @@ func (t *Table) Closed() <-chan struct{} { return t.refresher.ctx.Done() }
 
 // Apply puts layout in the table. A slot that it leaves out keeps its owner.
 func (t *Table) Apply(layout Layout) {
+	t.enrol(layout)
 	listed, losers := map[*Node]bool{}, map[*Node]bool{}
 	for _, r := range layout.Ranges {
 		nodes := make([]*Node, 0, len(r.Nodes))
@@ -224,11 +235,8 @@ func (t *Table) Apply(layout Layout) {
 			losers[n] = true
 		}
 	}
-	if !t.loaded.Load() {
-		t.single.Store(layout.Single)
-		t.oneSlot.Store(layout.Single)
-		t.loaded.Store(true)
-	}
+	t.setSingle(layout.Single)
+	t.loaded.Store(true)
 	if len(losers) > 0 {
 		next := make(chan struct{})
 		close(*t.changed.Swap(&next))
@@ -237,6 +245,25 @@ func (t *Table) Apply(layout Layout) {
 		n.Recall()
 	}
 	t.forgetUnseen()
+}
+
+// enrol replaces the roster, and retires the connections that it no longer covers.
+func (t *Table) enrol(layout Layout) {
+	old, next := t.roster.Load(), newRoster(layout)
+	moved := !old.recognises(layout)
+	if !moved && layout.served() < NumSlots { // the owners of the other slots stay
+		for addr, e := range old.byAddr {
+			if !next.lists(addr) && !next.ids[e.ID] && t.Node(addr).listed.Load() {
+				next.add(e)
+			}
+		}
+	}
+	t.roster.Store(next)
+	for _, n := range t.allNodes() {
+		if was := old.byAddr[n.Addr].ID; moved || was != "" && next.lists(n.Addr) && !next.ids[was] {
+			n.DropIdle()
+		}
+	}
 }
 
 func (t *Table) zoneOf(endpoint Endpoint) (zone string) {
@@ -260,18 +287,4 @@ func (t *Table) forgetUnseen() {
 			t.source.Forget(addr)
 		}
 	}
-}
-
-// AskAround returns the first layout that ask gets from a known node or a seed.
-func (t *Table) AskAround(ctx context.Context, seeds []string, ask func(context.Context, *Node) (Layout, error)) (Layout, error) {
-	var seedNodes []*Node
-	for _, addr := range seeds {
-		seedNodes = append(seedNodes, t.Node(addr))
-	}
-	order := probeOrder(t.allNodes(), seedNodes)
-	first := 1
-	if !t.loaded.Load() { // a call is waiting, and nothing is known of any node's health
-		first = len(order)
-	}
-	return firstLayout(ctx, order, first, ask)
 }

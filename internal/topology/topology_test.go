@@ -50,7 +50,7 @@ func TestParseSlots(t *testing.T) {
 	}
 	layout, err := parse("*1\r\n*4\r\n:0\r\n:16383\r\n*2\r\n_\r\n:7\r\n*4\r\n+b\r\n:8\r\n+id\r\n%1\r\n+availability-zone\r\n+east\r\n")
 	require.NoError(t, err)
-	assert.Equal(t, allOn(Endpoint{Addr: "seed:7"}, Endpoint{Addr: "b:8", Zone: "east"}), layout)
+	assert.Equal(t, allOn(Endpoint{Addr: "seed:7"}, Endpoint{Addr: "b:8", ID: "id", Zone: "east"}), layout)
 	for _, reply := range []string{"*0\r\n", "+OK\r\n", "*1\r\n:1\r\n", "*1\r\n*3\r\n:0\r\n:1\r\n*0\r\n", "*1\r\n*3\r\n:0\r\n:16384\r\n*2\r\n+a\r\n:1\r\n"} {
 		_, err := parse(reply)
 		assert.ErrorIs(t, err, ErrNoLayout, "%q", reply)
@@ -122,14 +122,17 @@ func TestASeedIsAskedSoonWhenEveryKnownNodeHangs(t *testing.T) {
 			return layout, nil
 		})
 		require.NoError(t, err)
-		assert.Equal(t, askPatience, time.Since(start))
+		assert.Equal(t, table.Node("a:1").LateAfter(), time.Since(start))
 	})
 }
 
 func TestReadersPreferTheZoneThenReplicasThenThePrimary(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		table := New(source(nil), Config{Replicas: true, Zone: "east", ZoneOf: func(string) string { return "east" }})
-		table.Apply(allOn(Endpoint{"primary:1", "west"}, Endpoint{"far:1", "west"}, Endpoint{Addr: "near:1"}))
+		for _, addr := range []string{"far:1", "near:1"} {
+			table.Node(addr).link.checked.Store(true) // there is no server to ask
+		}
+		table.Apply(allOn(Endpoint{Addr: "primary:1", Zone: "west"}, Endpoint{Addr: "far:1", Zone: "west"}, Endpoint{Addr: "near:1"}))
 		for _, want := range []string{"near:1", "far:1", "primary:1"} {
 			for pick := range 6 {
 				assert.Equal(t, want, table.Owner(0).Reader(pick).Addr)

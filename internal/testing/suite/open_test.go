@@ -271,7 +271,9 @@ func TestOpenRetiresConnectionsThatAreIdleOrOld(t *testing.T) {
 	} {
 		runInBubble(t, name, func(t *testing.T) {
 			var conns *rig.Connections
-			f := newFixture(t, rig.Open, rig.Fake(t, 1), &redisbatch.Options{MaxAttempts: 1}, c.option, watched(&conns))
+			cluster := rig.Fake(t, 1)
+			callsOnly := func(o *redis.ClusterOptions) { o.ClusterSlots = allSlotsOn(func() string { return cluster.Addrs()[0] }) }
+			f := newFixture(t, rig.Open, cluster, &redisbatch.Options{MaxAttempts: 1}, c.option, callsOnly, watched(&conns))
 			f.store("a")
 			before := conns.Dialled()
 			for start := time.Now(); time.Since(start) < 2*limit; {
@@ -528,7 +530,7 @@ func TestOpenFindsAClusterThatHasMovedBehindItsSeed(t *testing.T) {
 		}
 		for start := time.Now(); ; time.Sleep(10 * time.Millisecond) {
 			results, err := f.GetMany(within(t, deadline), keys)
-			require.Less(t, time.Since(start), 3*time.Second, err)
+			require.Less(t, time.Since(start), 10*time.Second, err) // a silent cluster is not given up at once
 			if err == nil {
 				requireValues(t, keys, results)
 				t.Logf("served after %v", time.Since(start))
