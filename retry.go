@@ -260,9 +260,10 @@ func (r *retrier) afterRefusal(rep *report, s *setback) step {
 		// again at the source, alone.
 		item.alone = true
 		return hop(rep, item, step{})
-	case errorreply.NonLocalKey(s.reply):
+	case errorreply.NonLocalKey(s.reply), code == "NOAUTH" && item.hops == 0: // a connection that is logged out is replaced
 		return hop(rep, item, step{})
 	case redirected:
+		r.ledger.hash() // the call may have begun on a single server
 		return r.redirect(rep, item, code == "ASK", s.reply)
 	case code == "CLUSTERDOWN" || code == "READONLY":
 		r.table.RefreshSoon()
