@@ -59,6 +59,14 @@ func (s *session) compareWithPeers() {
 				[]contender{ours(at, c), oursOnGoRedis(at, c), rawSockets(at, c)}, goRedisContenders(at, c), rueidisContenders(at, c))))
 		}
 	}
+	for _, c := range serviceCells {
+		if !s.selected.MatchString(c.name) {
+			continue
+		}
+		if o, ran := s.runServiceCell(c); ran {
+			outcomes = append(outcomes, o)
+		}
+	}
 	if len(outcomes) == 0 {
 		return
 	}

@@ -12,6 +12,14 @@ import (
 	"github.com/redisbatch/redisbatch"
 )
 
+func newRueidis(at site, opts rueidis.ClientOption) rueidis.Client {
+	opts.InitAddress, opts.DisableCache = at.addrs, true
+	opts.DialCtxFn = func(ctx context.Context, addr string, _ *net.Dialer, _ *tls.Config) (net.Conn, error) {
+		return at.dial(ctx, "tcp", addr)
+	}
+	return must(rueidis.NewClient(opts))
+}
+
 func rueidisContenders(at site, c cell) (all []contender) {
 	tunings := map[string]rueidis.ClientOption{"": {}}
 	if c.callers > 1 {
@@ -19,11 +27,7 @@ func rueidisContenders(at site, c cell) (all []contender) {
 		tunings["PipelineMultiplex"] = rueidis.ClientOption{PipelineMultiplex: 2}
 	}
 	for tuning, opts := range tunings {
-		opts.InitAddress, opts.DisableCache = at.addrs, true
-		opts.DialCtxFn = func(ctx context.Context, addr string, _ *net.Dialer, _ *tls.Config) (net.Conn, error) {
-			return at.dial(ctx, "tcp", addr)
-		}
-		client := must(rueidis.NewClient(opts))
+		client := newRueidis(at, opts)
 		doMulti := rueidisDoMulti
 		switch {
 		case c.groups():
@@ -35,7 +39,7 @@ func rueidisContenders(at site, c cell) (all []contender) {
 		}
 		all = append(all, contender{nameDoMulti, tuning, func(tasks []task) batch { return doMulti(client, tasks) }, client.Close})
 		if c.action == get {
-			client := must(rueidis.NewClient(opts))
+			client := newRueidis(at, opts)
 			all = append(all, contender{nameMGet, tuning, func(tasks []task) batch { return rueidisMGet(client, tasks) }, client.Close})
 		}
 	}
