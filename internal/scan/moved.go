@@ -31,7 +31,7 @@ func (w *walk) listEach(ctx context.Context, addr string, slots topology.SlotSet
 	if large.IsEmpty() {
 		return nil
 	}
-	_, err := w.cover(ctx, addr, large, w.scanTo(w.emit))
+	_, err := w.cover(ctx, addr, large, w.scanTo(w.emitPage))
 	return err
 }
 

@@ -41,15 +41,26 @@ func (s *sighting) add(v *view, holds func(*view) topology.SlotSet) {
 	s.last, s.held, s.whole = v, s.held.And(holds(v)), s.whole.And(v.whole)
 }
 
+// A page is the keys in a reply to SCAN, and the slots of which they are wanted. It
+// becomes strings on the caller's goroutine, while the next page is on its way.
+type page struct {
+	list  []resp.Value
+	slots topology.SlotSet
+}
+
+func (w *walk) emitPage(ctx context.Context, p *page) error {
+	return w.emit(ctx, slices.DeleteFunc(texts(p.list), func(key string) bool { return !p.slots.Has(w.SlotOf(key)) }))
+}
+
 // scanTo returns a pass by SCAN, which gives its pages to emit as it goes. It
 // changes nothing in w, so several may run at once.
 //
 // A page is emitted only when the next has been read. On some servers a cursor names
 // the page's last key, and deleting that key makes the next page skip one.
-func (w *walk) scanTo(emit func(ctx context.Context, keys []string) error) pass {
+func (w *walk) scanTo(emit func(context.Context, *page) error) pass {
 	return func(ctx context.Context, addr string, slots topology.SlotSet, holds func(*view) topology.SlotSet) (sighting, error) {
 		seen := sighting{held: slots, whole: slots}
-		var page []string
+		var unsent *page
 		for cursor := "0"; ; {
 			v, reply, err := w.nodes.look(ctx, addr, seen.held, w.scanCommand(cursor, seen.last))
 			if err != nil {
@@ -65,12 +76,14 @@ func (w *walk) scanTo(emit func(ctx context.Context, keys []string) error) pass 
 			if len(fields) != 2 || fields[1][0].Kind != resp.List {
 				return sighting{}, &topology.Error{Addr: addr, Err: resp.ErrProtocol}
 			}
-			if err := emit(ctx, page); err != nil {
-				return sighting{}, err
+			if unsent != nil {
+				if err := emit(ctx, unsent); err != nil {
+					return sighting{}, err
+				}
 			}
-			page = slices.DeleteFunc(texts(fields[1]), func(key string) bool { return !seen.held.Has(w.SlotOf(key)) })
+			unsent = &page{fields[1], seen.held}
 			if cursor = string(fields[0][0].Data); cursor == "0" || seen.held.IsEmpty() {
-				return seen, emit(ctx, page)
+				return seen, emit(ctx, unsent)
 			}
 		}
 	}

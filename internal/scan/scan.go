@@ -16,8 +16,8 @@
 // cannot escape for long. Only a slot that is too large for that is scanned again.
 //
 // The passes over whole primaries run at once, each on a goroutine that holds two
-// pages at most. Listings, and all of Config's and the caller's functions but SlotOf,
-// run on the caller's goroutine.
+// pages at most. Listings, and all of Config's and the caller's functions, run on
+// the caller's goroutine.
 package scan
 
 import (
@@ -136,13 +136,11 @@ func (w *walk) scanAtOnce(ctx context.Context, shares map[string]topology.SlotSe
 		done topology.SlotSet
 		err  error
 	}
-	pages, outcomes := make(chan []string), make(chan *outcome, len(shares))
-	scan := w.scanTo(func(ctx context.Context, keys []string) error {
-		if len(keys) > 0 {
-			select {
-			case pages <- keys:
-			case <-ctx.Done():
-			}
+	pages, outcomes := make(chan *page), make(chan *outcome, len(shares))
+	scan := w.scanTo(func(ctx context.Context, p *page) error {
+		select {
+		case pages <- p:
+		case <-ctx.Done():
 		}
 		return ctx.Err()
 	})
@@ -154,8 +152,8 @@ func (w *walk) scanAtOnce(ctx context.Context, shares map[string]topology.SlotSe
 	}
 	for running := len(shares); running > 0; {
 		select {
-		case keys := <-pages:
-			if err := w.emit(ctx, keys); err != nil {
+		case p := <-pages:
+			if err := w.emitPage(ctx, p); err != nil {
 				return err
 			}
 		case o := <-outcomes:
