@@ -28,10 +28,12 @@ type Client struct {
 	table *topology.Table
 
 	direct        *direct.Source // nil for a Client from New
+	viaSentinel   bool           // a Client from Open follows Sentinel
 	db            int            // of a Client from New
 	readOnlyConns bool           // go-redis has sent READONLY on its connections
 
 	running       atomic.Int32 // calls
+	closing       atomic.Bool  // new calls are refused
 	calls, chunks sync.Pool
 }
 
@@ -62,7 +64,7 @@ type Options struct {
 	// ReadFromReplicas sends calls that only read to replicas, so they may see
 	// a lagging value. The primary confirms every miss, and stands in for a
 	// replica that is down, loading or slow. It needs ReadOnly set in go-redis's
-	// ClusterOptions.
+	// options.
 	ReadFromReplicas bool
 
 	// Zone is the availability zone that this process runs in. Calls that only
@@ -123,39 +125,9 @@ func (o *Options) tableConfig(readTimeout, reloadInterval time.Duration, maxConn
 	}
 }
 
-// Open returns a Client that dials connections of its own, as cluster says. It is
-// faster and sturdier than [New]. One address of a server that is not a cluster
-// node works too.
-//
-// Open does no I/O, and copies what it is given. opts may be nil. Call
-// [Client.Close] when you are done.
-//
-// It obeys Addrs, ClusterSlots, ClusterStateReloadInterval, Dialer, TLSConfig,
-// every kind of credentials, OnConnect, ClientName, Protocol, ReadOnly,
-// DialTimeout, ReadTimeout, WriteTimeout, ConnMaxIdleTime, ConnMaxLifetime and
-// MaxActiveConns. ReadTimeout and WriteTimeout bound silence, not a whole transfer.
-func Open(cluster *redis.ClusterOptions, opts *Options) (*Client, error) {
-	if cluster == nil {
-		return nil, errors.New("redisbatch: the *redis.ClusterOptions are nil: pass some with an address in Addrs")
-	}
-	if len(cluster.Addrs) == 0 && cluster.ClusterSlots == nil || slices.Contains(cluster.Addrs, "") {
-		return nil, errors.New("redisbatch: ClusterOptions.Addrs has no address, or an empty one: list a node as host:port")
-	}
-	resolved, err := opts.withDefaults()
-	if err != nil {
-		return nil, err
-	}
-	if resolved.ReadFromReplicas && !cluster.ReadOnly && !cluster.RouteByLatency && !cluster.RouteRandomly {
-		return nil, errors.New("redisbatch: Options.ReadFromReplicas needs ClusterOptions.ReadOnly set")
-	}
-	source := direct.NewSource(cluster)
-	cfg := resolved.tableConfig(source.ReadTimeout(), cmp.Or(cluster.ClusterStateReloadInterval, time.Minute), cluster.MaxActiveConns)
-	return &Client{opts: resolved, table: topology.New(source, cfg), direct: source}, nil
-}
-
 // New returns a Client on rdb, which must be a *redis.ClusterClient or a
 // *redis.Client (standalone or Sentinel). Everything travels through rdb, so its
-// hooks, pools and Limiter apply. Prefer [Open] unless you need those, or Sentinel.
+// hooks, pools and Limiter apply. Prefer [Open] unless you need those.
 //
 // New borrows rdb and does no I/O; there is nothing to close. opts may be nil,
 // and is copied.
@@ -197,17 +169,6 @@ func New(rdb redis.UniversalClient, opts *Options) (*Client, error) {
 		return nil, errors.New("redisbatch: Options.ReadFromReplicas needs a *redis.ClusterClient with ReadOnly set")
 	}
 	return c, nil
-}
-
-// Close closes the connections of a Client from [Open]. Items that are under way
-// and later ones fail with [redis.ErrClosed]; a write that was already sent is
-// Unknown. Calling it again, or on a Client from [New], does nothing.
-func (c *Client) Close() error {
-	if c.direct == nil {
-		return nil
-	}
-	c.table.Close(redis.ErrClosed)
-	return c.direct.Close()
 }
 
 // GetMany reads keys. Each result is OK with its Value, NotFound or Failed.

@@ -4,9 +4,10 @@
 //
 // # Connecting
 //
-// [Open] takes go-redis's cluster options and keeps connections of its own. It is
-// the faster and sturdier way. [New] sends everything through a go-redis client
-// that you already have, for when you need its hooks, its pools or Sentinel.
+// [OpenURL] takes the URL of a cluster, a single server or Sentinel, and [Open] and
+// [OpenUniversal] take go-redis's options. Their Client keeps connections of its own,
+// which is the faster and sturdier way. [New] sends everything through a go-redis
+// client that you already have, for when you need its hooks or its pools.
 //
 // # Reading and writing
 //

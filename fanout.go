@@ -107,8 +107,11 @@ func (c *call) prepare(start time.Time) error {
 }
 
 // awaitTable returns once there is a slot table to plan by. Only a Client's first
-// calls wait.
+// calls wait. It is also where a Client that is closing turns calls away.
 func (c *Client) awaitTable(ctx context.Context, now time.Time) error {
+	if c.closing.Load() {
+		return errClosed
+	}
 	for attempt := 1; ; attempt++ {
 		err := c.table.Await(ctx, now)
 		if err == nil {

@@ -22,7 +22,8 @@ type ScanOptions struct {
 //
 // No page is empty, and the caller may keep it. Scan reads two pages ahead on each
 // primary, and then waits, so the loop may take its time, use the Client or stop
-// early. It waits 5 s for a node that is down, or 30 s if the node has a replica.
+// early. It waits 5 s for a node that is down, 30 s if the node has a replica, and
+// a minute with Sentinel.
 func (c *Client) Scan(ctx context.Context, opts ScanOptions) iter.Seq2[[]string, error] {
 	return func(yield func([]string, error) bool) {
 		if err := c.walk(ctx, opts, func(keys []string) bool { return yield(keys, nil) }); err != nil {
@@ -38,11 +39,14 @@ func (c *Client) walk(ctx context.Context, opts ScanOptions, yield func(keys []s
 	if err := c.awaitTable(ctx, time.Now()); err != nil {
 		return err
 	}
-	err := scan.Walk(ctx, scan.Config{
+	cfg := scan.Config{
 		Table: c.table, Match: opts.Match, Type: opts.Type, Count: opts.Count,
 		SlotOf: Slot, TypesOf: c.typesOf, ErrUnsettled: ErrMoved, ErrOneNode: errClusterNode,
-	}, yield)
-	if err != nil {
+	}
+	if c.viaSentinel {
+		cfg.Patience = time.Minute // By default, Sentinel begins a failover after 30 s.
+	}
+	if err := scan.Walk(ctx, cfg, yield); err != nil {
 		return publicError(ctx, err)
 	}
 	return nil

@@ -36,6 +36,7 @@ var infoCommand = []string{"info", "server"}
 type asker struct {
 	table      *topology.Table
 	errOneNode error
+	patience   time.Duration // the least that a node is waited for
 
 	clustered   sync.Map              // a bool by address, for the nodes that have said
 	lastFailure atomic.Pointer[error] // of a node, in this round
@@ -89,7 +90,7 @@ func (a *asker) look(ctx context.Context, addr string, slots topology.SlotSet, c
 
 // ask is exchange, tried again for as long as the node may come back.
 func (a *asker) ask(ctx context.Context, addr string, slots topology.SlotSet, commands [][]string) ([][]resp.Value, error) {
-	start, patience := time.Now(), shortPatience
+	start, patience := time.Now(), max(a.patience, shortPatience)
 	for {
 		replies, err := a.exchange(ctx, addr, commands)
 		refusal, answered := errors.AsType[redis.Error](err)
@@ -105,7 +106,7 @@ func (a *asker) ask(ctx context.Context, addr string, slots topology.SlotSet, co
 			return nil, errElsewhere
 		}
 		if answered || hasReplica(layout, addr) {
-			patience = longPatience
+			patience = max(patience, longPatience)
 		}
 		if time.Since(start) > patience {
 			return nil, err
@@ -124,7 +125,7 @@ func (a *asker) exchange(ctx context.Context, addr string, commands [][]string) 
 	}
 	replies, err := a.table.Node(addr).Ask(ctx, pipeline...)
 	if err == nil {
-		err = firstError(addr, replies)
+		err = firstError(addr, commands, replies)
 	}
 	if err != nil || len(commands) <= 1 {
 		return replies, err
@@ -133,21 +134,31 @@ func (a *asker) exchange(ctx context.Context, addr string, commands [][]string) 
 	if len(replies) != 1+len(commands) {
 		return nil, &topology.Error{Addr: addr, Err: resp.ErrProtocol}
 	}
-	return replies, firstError(addr, replies)
+	return replies, firstError(addr, commands, replies)
 }
 
 // firstError returns the first error reply. The first reply is INFO's: a server may
 // lack that command, but must not forbid it.
-func firstError(addr string, replies [][]resp.Value) error {
+func firstError(addr string, commands [][]string, replies [][]resp.Value) error {
 	for i, reply := range replies {
 		if reply[0].Kind != resp.Error {
 			continue
 		}
 		if text := string(reply[0].Data); i > 0 || errorreply.Code(text) == "NOPERM" || errorreply.Transient(text) {
-			return &topology.Error{Addr: addr, Err: errorreply.New(text)}
+			return &topology.Error{Addr: addr, Err: errorreply.New(text, patternsIn(commands)...)}
 		}
 	}
 	return nil
+}
+
+// patternsIn returns the patterns of any SCAN among commands, which may be keys.
+func patternsIn(commands [][]string) (patterns []string) {
+	for _, command := range commands {
+		if i := slices.Index(command, "match"); i >= 0 && i+1 < len(command) {
+			patterns = append(patterns, command[i+1])
+		}
+	}
+	return patterns
 }
 
 // infoField returns what follows name on its line of a reply to INFO, or "".

@@ -47,6 +47,7 @@ type Config struct {
 	Table       *topology.Table // which is loaded
 	Match, Type string          // as SCAN takes them; "" for any
 	Count       int             // 0 for the default
+	Patience    time.Duration   // how long a failover may take, where the table cannot show that one is possible
 
 	SlotOf  func(key string) int
 	TypesOf func(ctx context.Context, keys []string) ([]string, error) // as their primaries answer TYPE
@@ -70,7 +71,7 @@ type walk struct {
 // false. If it gets to the end and returns nil, it has missed no key.
 func Walk(ctx context.Context, cfg Config, yield func(keys []string) bool) error {
 	w := &walk{
-		Config: cfg, nodes: &asker{table: cfg.Table, errOneNode: cfg.ErrOneNode}, yield: yield,
+		Config: cfg, nodes: &asker{table: cfg.Table, errOneNode: cfg.ErrOneNode, patience: cfg.Patience}, yield: yield,
 		pending: topology.AllSlots(), passes: map[string]int{},
 	}
 	if err := w.run(ctx); !errors.Is(err, errStopped) {
