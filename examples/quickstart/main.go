@@ -1,7 +1,7 @@
 // Command quickstart writes, reads and deletes a few thousand keys, all under
 // the prefix "redisbatch:quickstart:".
 //
-//	go run ./examples/quickstart [-addrs host:port,...]
+//	go run ./examples/quickstart [-url redis://host:6379]
 package main
 
 import (
@@ -11,19 +11,17 @@ import (
 	"os"
 	"time"
 
-	"github.com/redis/go-redis/v9"
-
 	"github.com/redisbatch/redisbatch"
 	"github.com/redisbatch/redisbatch/examples/internal/demo"
 )
 
 func main() {
-	demo.Run(func(cluster *redis.ClusterOptions) error { return run(os.Stdout, cluster) })
+	demo.Run(func(url string) error { return run(os.Stdout, url) })
 }
 
-func run(out io.Writer, cluster *redis.ClusterOptions) error {
+func run(out io.Writer, url string) error {
 	exchanges := 0
-	client, err := redisbatch.Open(cluster, &redisbatch.Options{Hooks: redisbatch.Hooks{
+	client, err := redisbatch.OpenURL(url, &redisbatch.Options{Hooks: redisbatch.Hooks{
 		Exchange: func(context.Context, redisbatch.ExchangeInfo) { exchanges++ },
 	}})
 	if err != nil {

@@ -4,7 +4,6 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/redis/go-redis/v9"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -18,7 +17,7 @@ func TestQuickstartReportsItsCallsAndLeavesOtherKeysAlone(t *testing.T) {
 		rdb := rig.Client(t, cluster.Addrs())
 		require.NoError(t, rdb.Set(t.Context(), "other", "kept", 0).Err())
 		var out strings.Builder
-		require.NoError(t, run(&out, &redis.ClusterOptions{Addrs: cluster.Addrs()}))
+		require.NoError(t, run(&out, "redis://"+cluster.Addrs()[0]))
 		assert.Equal(t, `PutMany    2500 items, 3 exchanges: 2500 OK
 GetMany    3000 items, 3 exchanges: 2500 OK 500 NotFound
            redisbatch:quickstart:42 is "value 42"

@@ -2,7 +2,7 @@
 // one call for each burst. Its counters are under "redisbatch:ratelimit:", and
 // expire with their window.
 //
-//	go run ./examples/ratelimit [-addrs host:port,...]
+//	go run ./examples/ratelimit [-url redis://host:6379]
 package main
 
 import (
@@ -10,8 +10,6 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"time"
-
-	"github.com/redis/go-redis/v9"
 
 	"github.com/redisbatch/redisbatch"
 	"github.com/redisbatch/redisbatch/examples/internal/demo"
@@ -21,8 +19,8 @@ const tenants, bursts, requestsInBurst = 5000, 5, 20_000
 
 func main() { demo.Run(run) }
 
-func run(cluster *redis.ClusterOptions) error {
-	client, err := redisbatch.Open(cluster, nil)
+func run(url string) error {
+	client, err := redisbatch.OpenURL(url, nil)
 	if err != nil {
 		return err
 	}

@@ -3,7 +3,7 @@
 // simulated; the cache is real. It runs without hash tags, with them, and then
 // with the hot routes in its own memory too.
 //
-//	cd examples/routecache && go run . [-addrs host:port,...]
+//	cd examples/routecache && go run . [-url redis://host:6379]
 //
 // Its keys hold "redisbatch:routecache:" and expire after five minutes. The
 // in-process cluster is slow, so only a real one gives times worth comparing.
@@ -19,18 +19,16 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/redis/go-redis/v9"
-
 	"github.com/redisbatch/redisbatch"
 	"github.com/redisbatch/redisbatch/cache"
 	"github.com/redisbatch/redisbatch/examples/internal/demo"
 )
 
 func main() {
-	demo.Run(func(cluster *redis.ClusterOptions) error { return run(os.Stdout, cluster) })
+	demo.Run(func(url string) error { return run(os.Stdout, url) })
 }
 
-func run(out io.Writer, cluster *redis.ClusterOptions) error {
+func run(out io.Writer, url string) error {
 	tags, err := redisbatch.SpreadTags("redisbatch:routecache:%d", 64)
 	if err != nil {
 		return err
@@ -45,7 +43,7 @@ func run(out io.Writer, cluster *redis.ClusterOptions) error {
 		{"Under 64 tags", tags.Key, nil},
 		{"Under 64 tags, with Local", tags.Key, &cache.LocalConfig{MaxBytes: 16 << 20, Prefix: "{redisbatch:routecache:"}},
 	} {
-		passes, err := dispatch(cluster, variant.tag, variant.local)
+		passes, err := dispatch(url, variant.tag, variant.local)
 		if err != nil {
 			return err
 		}
@@ -64,9 +62,9 @@ type pass struct {
 	took, meanPickup                                              time.Duration
 }
 
-func dispatch(cluster *redis.ClusterOptions, tag func(string) string, local *cache.LocalConfig) ([]pass, error) {
+func dispatch(url string, tag func(string) string, local *cache.LocalConfig) ([]pass, error) {
 	var commands, ops atomic.Uint64
-	client, err := redisbatch.Open(cluster, &redisbatch.Options{Hooks: redisbatch.Hooks{
+	client, err := redisbatch.OpenURL(url, &redisbatch.Options{Hooks: redisbatch.Hooks{
 		Exchange: func(_ context.Context, info redisbatch.ExchangeInfo) {
 			commands.Add(uint64(info.Commands))
 			ops.Add(uint64(info.Items))

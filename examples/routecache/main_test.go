@@ -4,7 +4,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/redis/go-redis/v9"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -16,14 +15,14 @@ import (
 func TestMain(m *testing.M) { rig.Main(m) }
 
 func TestLaterPassesHitAndTagsSaveCommandsWithTheSameAnswers(t *testing.T) {
-	cluster := &redis.ClusterOptions{Addrs: rig.SharedReal(t).Addrs()}
+	url := "redis://" + rig.SharedReal(t).Addrs()[0]
 	tags, err := redisbatch.SpreadTags("%d", 64)
 	require.NoError(t, err)
-	plain, err := dispatch(cluster, func(key string) string { return key }, nil)
+	plain, err := dispatch(url, func(key string) string { return key }, nil)
 	require.NoError(t, err)
-	tagged, err := dispatch(cluster, tags.Key, nil)
+	tagged, err := dispatch(url, tags.Key, nil)
 	require.NoError(t, err)
-	local, err := dispatch(cluster, tags.Key, &cache.LocalConfig{MaxBytes: 16 << 20})
+	local, err := dispatch(url, tags.Key, &cache.LocalConfig{MaxBytes: 16 << 20})
 	require.NoError(t, err)
 
 	assert.Zero(t, plain[0].hits)

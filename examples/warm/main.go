@@ -7,7 +7,7 @@
 // are, quotes and spaces included. Without -in, it makes up lines for keys under
 // "redisbatch:warm:".
 //
-//	cd examples/warm && go run . [-addrs host:port,...] [-in file | -n lines] [-ttl 10m]
+//	cd examples/warm && go run . [-url redis://host:6379] [-in file | -n lines] [-ttl 10m]
 package main
 
 import (
@@ -20,8 +20,6 @@ import (
 	"os/signal"
 	"time"
 
-	"github.com/redis/go-redis/v9"
-
 	"github.com/redisbatch/redisbatch"
 	"github.com/redisbatch/redisbatch/examples/internal/demo"
 )
@@ -30,8 +28,8 @@ func main() {
 	path := flag.String("in", "", "`file` of lines to load, or - for standard input")
 	lines := flag.Int("n", 2_000_000, "how many lines to make up")
 	ttl := flag.Duration("ttl", 10*time.Minute, "how long the keys live; 0 for ever")
-	demo.Run(func(cluster *redis.ClusterOptions) error {
-		client, err := redisbatch.Open(cluster, nil)
+	demo.Run(func(url string) error {
+		client, err := redisbatch.OpenURL(url, nil)
 		if err != nil {
 			return err
 		}

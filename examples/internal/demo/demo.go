@@ -4,33 +4,29 @@ package demo
 import (
 	"flag"
 	"log"
-	"strings"
-
-	"github.com/redis/go-redis/v9"
 
 	"github.com/redisbatch/redisbatch/clustertest"
 )
 
-// Run parses the flags, and calls run with the options for the cluster that -addrs
-// names, or else for an in-process one. It exits if run fails.
-func Run(run func(cluster *redis.ClusterOptions) error) {
+// Run parses the flags, and calls run with the URL that -url gives, or else with
+// that of an in-process cluster. It exits if run fails.
+func Run(run func(url string) error) {
 	log.SetFlags(0)
-	addrs := flag.String("addrs", "", "`host:port,...` of a real cluster; by default one is started in this process")
+	url := flag.String("url", "", "`URL` of a real cluster or server, such as redis://host:6379; by default a cluster is started in this process")
 	flag.Parse()
-	if err := connect(*addrs, run); err != nil {
+	if err := connect(*url, run); err != nil {
 		log.Fatal(err)
 	}
 }
 
-func connect(addrs string, run func(cluster *redis.ClusterOptions) error) error {
-	seeds := strings.Split(addrs, ",")
-	if addrs == "" {
+func connect(url string, run func(url string) error) error {
+	if url == "" {
 		cluster, err := clustertest.Start(3)
 		if err != nil {
 			return err
 		}
 		defer cluster.Close()
-		seeds = cluster.Addrs()
+		url = "redis://" + cluster.Addrs()[0]
 	}
-	return run(&redis.ClusterOptions{Addrs: seeds})
+	return run(url)
 }
