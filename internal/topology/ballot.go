@@ -25,14 +25,16 @@ type candidate struct {
 	layout Layout // the first
 	shape  string
 	ours   bool // it is a view of the roster's cluster
+	known  bool // its primaries are all on the roster, at whatever address
 
-	votes, fromMembers, fromSeeds int
+	told, byMembers, bySeeds int
 }
 
 // A ballot counts the answers of one poll. A member is a node on the roster.
 type ballot struct {
-	roster *roster
-	seeds  []string
+	roster    *roster
+	confirmed bool // two nodes have once agreed on a layout of the roster's cluster
+	seeds     []string
 
 	candidates []*candidate // the best first
 	alive      bool         // a member has answered, if only to say that it is busy
@@ -40,7 +42,21 @@ type ballot struct {
 	failure    error
 }
 
-func (b *ballot) count(a answer) {
+// votes returns how many of the answers for c count.
+//
+// Nodes that the cluster has forgotten go on telling their old layout, and may agree
+// with each other. So without a member's support, outsiders can change the addresses
+// of known nodes and nothing else. The exception is a roster that rests on the word
+// of one node, which may be the forgotten one: they can outvote that.
+func (b *ballot) votes(c *candidate) int {
+	if c.ours && (c.byMembers > 0 || c.known || len(b.roster.byAddr) == 0 || b.alive && !b.confirmed) {
+		return c.told
+	}
+	return 0
+}
+
+// count returns the candidate that a is for, or nil.
+func (b *ballot) count(a answer) *candidate {
 	view, refused := refusedView(a.err)
 	if a.err != nil {
 		b.failure = a.err
@@ -50,44 +66,48 @@ func (b *ballot) count(a answer) {
 	} else if a.err != nil {
 		reply, answered := errors.AsType[redis.Error](a.err)
 		b.alive = b.alive || answered && errorreply.Transient(reply.Error()) && b.roster.lists(a.addr)
-		return
+		return nil
 	}
 
 	shape := a.layout.shape()
 	i := slices.IndexFunc(b.candidates, func(c *candidate) bool { return c.shape == shape })
 	if i < 0 {
 		i = len(b.candidates)
-		b.candidates = append(b.candidates, &candidate{layout: a.layout, shape: shape, ours: b.roster.recognises(a.layout)})
+		b.candidates = append(b.candidates, &candidate{
+			layout: a.layout, shape: shape, ours: b.roster.recognises(a.layout), known: b.roster.knowsPrimaries(a.layout),
+		})
 	}
 	c := b.candidates[i]
 	if slices.Contains(b.seeds, a.addr) {
-		c.fromSeeds++
+		c.bySeeds++
 	}
-	if c.ours {
-		c.votes++
+	if !refused || c.known {
+		c.told++
 	}
 	switch {
 	case !b.roster.lists(a.addr):
 	case c.ours && !refused:
-		c.fromMembers++
+		c.byMembers++
 		b.alive = true
 	default:
 		b.replaced++
 	}
 	slices.SortStableFunc(b.candidates, func(x, y *candidate) int {
-		return cmp.Or(y.votes-x.votes, y.layout.served()-x.layout.served())
+		return cmp.Or(b.votes(y)-b.votes(x), y.layout.served()-x.layout.served())
 	})
+	return c
 }
 
 // leader returns the candidate with the most votes and its lead, or nil.
 func (b *ballot) leader() (c *candidate, lead int) {
-	switch {
-	case len(b.candidates) == 0 || b.candidates[0].votes == 0:
+	if len(b.candidates) == 0 || b.votes(b.candidates[0]) == 0 {
 		return nil, 0
-	case len(b.candidates) == 1:
-		return b.candidates[0], b.candidates[0].votes
 	}
-	return b.candidates[0], b.candidates[0].votes - b.candidates[1].votes
+	c, lead = b.candidates[0], b.votes(b.candidates[0])
+	if len(b.candidates) > 1 {
+		lead -= b.votes(b.candidates[1])
+	}
+	return c, lead
 }
 
 // first returns the layout that a table should start with, or nil if the pending
@@ -102,14 +122,9 @@ func (b *ballot) first(pending int) *candidate {
 
 // winner returns a layout that may replace the table's without more answers, or nil.
 // One answer is enough if it keeps the shape, unless the poll is thorough.
-//
-// Nodes that the cluster has forgotten go on telling their old layout, and may
-// agree with each other. So while no member has answered, they can change the
-// addresses of known nodes and nothing else.
 func (b *ballot) winner(thorough bool) *candidate {
 	c, lead := b.leader()
-	if c != nil && (lead >= margin && (b.alive || b.roster.knowsPrimaries(c.layout)) ||
-		!thorough && len(b.candidates) == 1 && c.shape == b.roster.shape) {
+	if c != nil && (lead >= margin || !thorough && len(b.candidates) == 1 && c.shape == b.roster.shape) {
 		return c
 	}
 	return nil
@@ -118,12 +133,12 @@ func (b *ballot) winner(thorough bool) *candidate {
 // fallback returns the best layout that a member has told, or nil. It is taken
 // when nobody is left to ask.
 func (b *ballot) fallback() *candidate {
-	return b.find(func(c *candidate) bool { return c.fromMembers > 0 })
+	return b.find(func(c *candidate) bool { return c.byMembers > 0 })
 }
 
 // successor returns the layout that more than half of the seeds have told, or nil.
 func (b *ballot) successor() *candidate {
-	return b.find(func(c *candidate) bool { return 2*c.fromSeeds > len(b.seeds) })
+	return b.find(func(c *candidate) bool { return 2*c.bySeeds > len(b.seeds) })
 }
 
 func (b *ballot) find(wanted func(*candidate) bool) *candidate {

@@ -21,6 +21,7 @@ type history struct {
 	troubled  int       // polls in a row that began with a suspect node in use
 	lostSince time.Time // the start of the polls in a row that no member has answered
 	endedAt   time.Time
+	confirmed bool // see ballot
 }
 
 // AskAround returns the layout that the table should have, from the answers that
@@ -35,7 +36,7 @@ func (t *Table) AskAround(ctx context.Context, seeds []string, ask AskFunc) (Lay
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	p := &poll{
-		table: t, ask: ask, ballot: ballot{roster: t.roster.Load(), seeds: seeds, failure: ErrNoLayout},
+		table: t, ask: ask, ballot: ballot{roster: t.roster.Load(), confirmed: t.history.confirmed, seeds: seeds, failure: ErrNoLayout},
 		queue: t.allNodes(), answers: make(chan answer), asked: map[*Node]bool{},
 	}
 	var chosen *candidate
@@ -46,6 +47,7 @@ func (t *Table) AskAround(ctx context.Context, seeds []string, ask AskFunc) (Lay
 	}
 	switch {
 	case chosen != nil:
+		t.history.confirmed = chosen.told > 1 || t.history.confirmed && chosen.ours
 		return chosen.layout, nil
 	case ctx.Err() != nil:
 		return Layout{}, context.Cause(ctx)
@@ -136,37 +138,30 @@ func (p *poll) askInTurn(ctx context.Context, thorough bool) *candidate {
 		} else if p.pending == 0 || late == nil && p.ballot.fallback() != nil {
 			break
 		}
-		a, answered := p.await(ctx, late)
-		if c := p.ballot.winner(thorough); c != nil {
-			return c
+		c, answered := p.await(ctx, late)
+		if winner := p.ballot.winner(thorough); winner != nil {
+			return winner
 		}
 		if !answered {
 			late = nil
 		}
-		if batch = min(2*batch, NumSlots); answered && p.enlist(a) {
+		if batch = min(2*batch, NumSlots); c != nil && c.ours && c.told > 0 {
+			p.enlist(c.layout)
 			batch = 1
 		}
 	}
 	return p.ballot.fallback()
 }
 
-// enlist queues the primaries that an answer names, whose own answers show whether
-// they can be dialled and agree. It reports whether the answer was of this cluster.
-func (p *poll) enlist(a answer) bool {
-	layout := a.layout
-	if view, refused := refusedView(a.err); refused {
-		layout = view
-	}
-	if len(layout.Ranges) == 0 || !p.ballot.roster.recognises(layout) {
-		return false
-	}
+// enlist queues the primaries of layout, whose own answers show whether they can be
+// dialled and agree.
+func (p *poll) enlist(layout Layout) {
 	for _, r := range layout.Ranges {
 		if n := p.table.Node(r.Nodes[0].Addr); !p.asked[n] && !slices.Contains(p.queue, n) {
 			p.queue = append(p.queue, n)
 		}
 	}
 	p.sortQueue()
-	return true
 }
 
 // sortQueue puts the healthy before the suspect, then those that need no dial before
@@ -185,6 +180,7 @@ func (p *poll) sortQueue() {
 
 // start asks up to count of the queued nodes, and returns when the slowest is late.
 func (p *poll) start(ctx context.Context, count int) (lateAfter time.Duration) {
+	lateAfter = refreshInterval / 2 // less would take a busy CPU in this process for a slow node
 	count = min(count, len(p.queue))
 	for _, n := range p.queue[:count] {
 		p.asked[n], lateAfter = true, max(lateAfter, n.LateAfter())
@@ -217,15 +213,15 @@ func (p *poll) hear(ctx context.Context, n *Node) {
 	}
 }
 
-// await counts the next answer, unless late or the end of ctx comes first.
-func (p *poll) await(ctx context.Context, late <-chan time.Time) (a answer, answered bool) {
+// await counts the next answer, unless late or the end of ctx comes first. It returns
+// the candidate that the answer was for, if any.
+func (p *poll) await(ctx context.Context, late <-chan time.Time) (c *candidate, answered bool) {
 	select {
-	case a = <-p.answers:
+	case a := <-p.answers:
 		p.pending--
-		p.ballot.count(a)
-		return a, true
+		return p.ballot.count(a), true
 	case <-late:
 	case <-ctx.Done():
 	}
-	return a, false
+	return nil, false
 }

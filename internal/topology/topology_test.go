@@ -122,7 +122,7 @@ func TestASeedIsAskedSoonWhenEveryKnownNodeHangs(t *testing.T) {
 			return layout, nil
 		})
 		require.NoError(t, err)
-		assert.Equal(t, table.Node("a:1").LateAfter(), time.Since(start))
+		assert.Equal(t, max(table.Node("a:1").LateAfter(), refreshInterval/2), time.Since(start))
 	})
 }
 
