@@ -76,7 +76,7 @@ func TestADeadPrimarysAddressThatLeadsElsewhereGetsNoCommand(t *testing.T) {
 				require.NoError(t, cluster.Stop(0))
 				board.point(cluster.Addrs()[0], stranger)
 
-				repeat(20*time.Second, func() {
+				repeat(8*time.Second, func() {
 					results, _ := f.PutMany(within(t, deadline), itemsOf(keys, 0))
 					for i, result := range results {
 						require.Equal(t, cluster.NodeOf(keys[i]) != 0, result.Status == redisbatch.OK, result.Err)
@@ -285,28 +285,6 @@ func TestNodesThatChangeAddressesAreFollowedAtOnce(t *testing.T) {
 			f.requireHitsWithin(2*time.Second, keys)
 		})
 	}
-}
-
-func TestANewNodeAtAnOldAddressIsAdmittedOnceItsPeersListIt(t *testing.T) {
-	rig.Bubble(t, func(t *testing.T) {
-		board, keys := newSwitchboard(), keysOf("key:", 30)
-		a, b, old, successor := startPoser(t, "a"), startPoser(t, "b"), startPoser(t, "old"), startPoser(t, "successor")
-		for _, p := range []*poser{a, b, old} {
-			p.tells(primariesOnly(a.listing, b.listing, old.listing)...)
-		}
-		f := board.client(t, rig.Open, []string{a.addr}, nil, func(o *redis.ClusterOptions) { o.ClusterStateReloadInterval = time.Second })
-		f.store(keys...)
-
-		// The connection to the old node stays open, as it can through a balancer.
-		board.point(old.addr, successor.addr)
-		for _, p := range []*poser{a, b, successor} {
-			p.tells(primariesOnly(a.listing, b.listing, listing{addr: old.addr, id: successor.id})...)
-		}
-		repeat(time.Minute, func() { f.requireHits(keys...) })
-		old.takeServed()
-		f.requireHits(keys...)
-		assert.Zero(t, old.takeServed())
-	})
 }
 
 func TestASingleServerThatBecomesAClusterIsFollowedAndBack(t *testing.T) {

@@ -68,7 +68,9 @@ func (p *poser) answer(args []string) string {
 		return reply
 	}
 	switch args[0] {
-	case "info", "readwrite":
+	case "readwrite":
+		return "+OK\r\n"
+	case "info":
 		return "-NOPERM this user has no permissions to run that command\r\n"
 	case "get":
 		p.served++
