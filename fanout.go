@@ -267,7 +267,7 @@ func (c *call) wait() {
 func (c *call) collect() {
 	remaining := c.underWay[:0]
 	for _, k := range c.underWay {
-		if !k.standInAt.IsZero() && !k.Back() && time.Now().After(k.standInAt) {
+		if !k.standInAt.IsZero() && !k.Back() && !time.Now().Before(k.standInAt) {
 			k.node.Withdraw(&k.Chunk)
 		}
 		if k.Back() {
