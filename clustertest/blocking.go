@@ -47,7 +47,7 @@ func (s *session) executeBlocking(cmd command, timeout time.Duration) {
 			s.peer.Close()
 			return
 		}
-		if refusal := s.route(cmd.keys()); refusal != "" {
+		if refusal := s.route(cmd.keys(), cmd); refusal != "" {
 			s.refuse(refusal)
 			return
 		}
@@ -76,7 +76,7 @@ func (s *session) pinLatestIDs(cmd command) {
 	ids := cmd[len(cmd)-len(keys):]
 	for i, key := range keys {
 		if ids[i] == "$" {
-			ids[i] = s.cluster.store.latestID(s.node.index, key)
+			ids[i] = s.cluster.store.latestID(s.node.db(), key)
 		}
 	}
 }

@@ -16,7 +16,7 @@ import (
 
 var errClosed = errors.New("the cluster is closed")
 
-// Cluster is a set of in-process primaries that share the slots. Make one with
+// Cluster is a set of in-process nodes that share the slots. Make one with
 // [Start] or [Run], or with those methods of a [Network]. Its methods are safe for
 // concurrent use.
 type Cluster struct {
@@ -118,17 +118,24 @@ func (c *Cluster) Network() *Network { return c.network }
 // AddPrimary starts a node that owns no slot, and returns its index.
 func (c *Cluster) AddPrimary() (int, error) {
 	var index int
-	err := c.change(func() error {
-		index = len(c.nodes)
-		n := newNode(c.identity, index)
-		n.epoch = c.highestEpoch() + 1
-		if err := c.listen(n, ""); err != nil {
-			return err
-		}
-		c.nodes = append(c.nodes, n)
-		return nil
+	err := c.change(func() (err error) {
+		index, err = c.addNode(nil)
+		return err
 	})
 	return index, err
+}
+
+// addNode starts a replica of primary, or a primary if that is nil.
+func (c *Cluster) addNode(primary *node) (index int, err error) {
+	n := newNode(c.identity, len(c.nodes))
+	if n.primary = primary; primary == nil {
+		n.epoch = c.highestEpoch() + 1
+	}
+	if err := c.listen(n, ""); err != nil {
+		return 0, err
+	}
+	c.nodes = append(c.nodes, n)
+	return n.index, nil
 }
 
 // FastForward takes d off every TTL and removes the keys that expire. It does

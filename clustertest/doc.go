@@ -47,8 +47,8 @@
 // # Differences from real servers
 //
 //   - TTLs run down only by [Cluster.FastForward].
-//   - There are no replicas, failovers, ACLs or TLS, and no node is ever marked
-//     as failed.
+//   - There are no failovers, ACLs or TLS, and no node is ever marked as failed.
+//     A replica from [Cluster.AddReplica] never lags.
 //   - A command that miniredis lacks is an unknown command.
 //   - ASKING, READONLY, READWRITE and SELECT are refused inside MULTI.
 //   - CLIENT TRACKING has no mode but BCAST, and no option but PREFIX. It also

@@ -41,7 +41,7 @@ func (s *session) admit(cmd command) string {
 		if !s.cluster.store.knows(cmd.name()) {
 			return fmt.Sprintf("ERR unknown command '%s'", strings.ToLower(cmd.name()))
 		}
-		if refusal := s.route(cmd.keys()); refusal != "" {
+		if refusal := s.route(cmd.keys(), cmd); refusal != "" {
 			return refusal
 		}
 	}
@@ -60,8 +60,19 @@ func (s *session) run(cmd command) {
 	}
 }
 
-func (s *session) route(keys []string) string {
+// route returns the error with which the node refuses commands on keys, or "".
+func (s *session) route(keys []string, commands ...command) string {
+	if s.node.primary != nil {
+		writes := slices.ContainsFunc(commands, func(c command) bool {
+			return s.writes(c) && !strings.HasPrefix(c.name(), "EVAL") // a script is refused when it comes to write
+		})
+		return s.routeOnReplica(keys, !writes)
+	}
 	return s.cluster.route(s.node.index, keys, s.asking)
+}
+
+func (s *session) writes(cmd command) bool {
+	return len(cmd.keys()) > 0 && !s.cluster.store.onlyReads(cmd.name())
 }
 
 func (s *session) refuse(reply string) {
@@ -94,7 +105,14 @@ func (s *session) ownAnswer(cmd command) func() {
 			clear(s.node.scripts)
 			s.peer.WriteOK()
 		}
-	case name == "READONLY", name == "READWRITE", name == "SELECT" && cmd.subcommand() == "0":
+	case name == "READONLY", name == "READWRITE":
+		return func() {
+			s.readOnly = name == "READONLY"
+			s.peer.WriteOK()
+		}
+	case s.node.primary != nil && (name == "FLUSHALL" || name == "FLUSHDB"):
+		return func() { s.peer.WriteError(replyReadOnly) }
+	case name == "SELECT" && cmd.subcommand() == "0":
 		return s.peer.WriteOK
 	case cmd.leavesDatabase():
 		return func() { s.peer.WriteError("ERR " + name + " is not allowed in cluster mode") }
@@ -166,8 +184,11 @@ func (s *session) answerScriptCall(script *server.Peer, cmd command) string {
 	if cmd.leavesDatabase() || cmd.name() == "FLUSHALL" {
 		return "-ERR clustertest does not support " + cmd.name() + " inside a script\r\n"
 	}
-	if slices.ContainsFunc(cmd.keys(), func(key string) bool { return !s.cluster.mayHold(s.node.index, key) }) {
+	if slices.ContainsFunc(cmd.keys(), func(key string) bool { return !s.cluster.mayHold(s.node.db(), key) }) {
 		return "-ERR Script attempted to access a non local key in a cluster node\r\n"
+	}
+	if s.node.primary != nil && s.writes(cmd) {
+		return "-" + replyReadOnly + "\r\n"
 	}
 	s.node.commands[cmd.name()]++
 	return s.captureTracked(script, cmd)

@@ -18,7 +18,7 @@ func (c *Cluster) NodeOf(key string) int {
 // learns of at once. It first completes the slot's migration, if one is open.
 // It works on stopped and frozen nodes too, which can stand in for a failover.
 func (c *Cluster) MoveSlot(slot, to int) error {
-	return c.changeNode(to, func(*node) error {
+	return c.changePrimary(to, func(*node) error {
 		if err := keyslot.Check(slot); err != nil {
 			return err
 		}
@@ -60,7 +60,7 @@ func (c *Cluster) moveKeys(keys []string, from, to int) {
 // Until [Cluster.MoveSlot] completes it, the owner answers ASK for keys that it
 // does not hold, and the target serves the slot only after ASKING.
 func (c *Cluster) BeginMigration(slot, to int) error {
-	return c.changeNode(to, func(*node) error {
+	return c.changePrimary(to, func(*node) error {
 		if err := keyslot.Check(slot); err != nil {
 			return err
 		}

@@ -3,15 +3,17 @@ package clustertest
 import (
 	"cmp"
 	"fmt"
+	"hash/maphash"
 	"net"
 	"sync/atomic"
 	"time"
 )
 
-// A node is one primary. Cluster.mu guards the fields that are not atomic.
+// A node is one server. Cluster.mu guards the fields that are not atomic.
 type node struct {
 	cluster  uint64 // its identity
 	index    int
+	primary  *node // nil unless it is a replica
 	addr     *net.TCPAddr
 	listener net.Listener // nil while stopped
 	sessions map[*session]struct{}
@@ -19,6 +21,7 @@ type node struct {
 	delay    atomic.Int64 // a time.Duration
 	epoch    int          // the configuration epoch
 	restarts int
+	scanSeed maphash.Seed // new at each start
 
 	repliesToLose int
 	refusalsLeft  int
@@ -44,6 +47,9 @@ func newNode(cluster uint64, index int) *node {
 		errors:   map[string]int{},
 	}
 }
+
+// db returns the node's database in the store. A replica shares its primary's.
+func (n *node) db() int { return cmp.Or(n.primary, n).index }
 
 func (n *node) id() string { return fmt.Sprintf("%016x%024x", n.cluster, n.index+1) }
 
@@ -79,6 +85,7 @@ func (c *Cluster) listen(n *node, addr string) error {
 		return fmt.Errorf("start node %d: %w", n.index, err)
 	}
 	n.listener, n.addr = listener, listener.Addr().(*net.TCPAddr)
+	n.scanSeed = maphash.MakeSeed()
 	c.goroutines.Go(func() {
 		for c.accept(n, listener) {
 		}

@@ -9,6 +9,7 @@ import (
 
 const (
 	replyCrossSlot = "CROSSSLOT Keys in request don't hash to the same slot"
+	replyReadOnly  = "READONLY You can't write against a read only replica."
 	replyTryAgain  = "TRYAGAIN Multiple keys request during rehashing of slot"
 )
 

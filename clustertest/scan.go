@@ -1,8 +1,7 @@
 package clustertest
 
 import (
-	"crypto/sha1"
-	"encoding/binary"
+	"hash/maphash"
 	"slices"
 	"strconv"
 )
@@ -26,37 +25,42 @@ func (s *session) answerScan(cmd command) {
 		return
 	}
 	options := cmd[2:]
-	reply := store.capture(s.peer, slices.Concat(command{"SCAN", "0"}, options)...)
-	if isError(reply) {
-		s.peer.WriteRaw(reply)
-		return
-	}
-	count := 10
+	count, filtered := 10, false
 	for option := range slices.Chunk(options, 2) {
 		if value := after(option, "COUNT"); len(value) > 0 {
 			count, _ = strconv.Atoi(value[0])
+		} else {
+			filtered = true
+		}
+	}
+	keys := store.keys(s.node.db())
+	matches := keys
+	if filtered || count <= 0 { // miniredis applies the filters, or words the error
+		reply := store.capture(s.peer, slices.Concat(command{"SCAN", "0"}, options)...)
+		if isError(reply) {
+			s.peer.WriteRaw(reply)
+			return
+		}
+		matches = elements(elements(reply)[1])
+		for i, match := range matches {
+			matches[i] = textOf(match)
 		}
 	}
 
-	keys := store.keys(s.node.index)
 	place := s.node.scanOrder()
 	next := pageEnd(keys, place, cursor, max(count, len(keys)/maxPages))
-	page := slices.DeleteFunc(elements(elements(reply)[1]), func(key string) bool {
-		at := place(textOf(key))
+	page := slices.DeleteFunc(matches, func(key string) bool {
+		at := place(key)
 		return at < cursor || next != 0 && at >= next
 	})
 	s.peer.WriteLen(2)
 	s.peer.WriteBulk(strconv.FormatUint(next, 10))
-	s.peer.WriteRaw(arrayOf(page...))
+	s.peer.WriteStrings(page)
 }
 
 // scanOrder returns a function that gives each key its place, which is not zero.
 func (n *node) scanOrder() func(key string) uint64 {
-	salt := []byte(n.runID())
-	return func(key string) uint64 {
-		sum := sha1.Sum(append(salt, key...))
-		return binary.BigEndian.Uint64(sum[:])>>1 | 1
-	}
+	return func(key string) uint64 { return maphash.String(n.scanSeed, key)>>1 | 1 }
 }
 
 // pageEnd returns the place of the first key after a page, or zero if none is.

@@ -26,10 +26,11 @@ type session struct {
 	severed chan struct{} // closed by cut
 
 	// Cluster.mu guards the rest.
-	peer   *server.Peer
-	isCut  bool
-	asking bool
-	tx     *transaction // nil outside MULTI
+	peer     *server.Peer
+	isCut    bool
+	asking   bool
+	readOnly bool         // has sent READONLY
+	tx       *transaction // nil outside MULTI
 
 	prefixes []string // of the keys whose changes the client is told of
 }
@@ -40,7 +41,7 @@ func (c *Cluster) startSession(n *node, conn net.Conn) {
 	s.out.ready = make(chan struct{}, 1)
 	s.in.arrived = make(chan struct{}, 1)
 	s.in.beforeWait, s.in.abandoned = s.out.release, s.severed
-	s.peer = c.store.newPeer(n.index, &s.out)
+	s.peer = c.store.newPeer(n.db(), &s.out)
 	n.sessions[s] = struct{}{}
 	c.goroutines.Go(s.receive)
 	c.goroutines.Go(s.serve)

@@ -5,7 +5,6 @@ import (
 	"maps"
 	"slices"
 	"strconv"
-	"strings"
 
 	"github.com/redisbatch/redisbatch/internal/testing/keyslot"
 )
@@ -30,7 +29,7 @@ func (s *session) answerCluster(cmd command) {
 		if slot, err := strconv.Atoi(args[0]); err != nil || keyslot.Check(slot) != nil {
 			s.peer.WriteError("ERR Invalid slot")
 		} else {
-			s.peer.WriteInt(len(s.cluster.store.keysInSlot(s.node.index, slot)))
+			s.peer.WriteInt(len(s.cluster.store.keysInSlot(s.node.db(), slot)))
 		}
 	case sub == "GETKEYSINSLOT" && len(args) == 2:
 		s.writeKeysInSlot(args[0], args[1])
@@ -46,27 +45,30 @@ func (s *session) writeKeysInSlot(slotArg, limitArg string) {
 		s.peer.WriteError("ERR Invalid slot or number of keys")
 		return
 	}
-	s.peer.WriteStrings(span(s.cluster.store.keysInSlot(s.node.index, slot), 0, limit))
+	s.peer.WriteStrings(span(s.cluster.store.keysInSlot(s.node.db(), slot), 0, limit))
 }
 
 func (s *session) writeSlots() {
 	ranges := s.cluster.owners.Ranges()
 	s.peer.WriteLen(len(ranges))
 	for _, r := range ranges {
-		owner := s.cluster.nodes[r.Node]
-		s.peer.WriteLen(3)
+		shard := s.cluster.shard(s.cluster.nodes[r.Node])
+		s.peer.WriteLen(2 + len(shard))
 		s.peer.WriteInt(r.Start)
 		s.peer.WriteInt(r.End)
-		s.peer.WriteLen(3)
-		s.peer.WriteBulk(owner.addr.IP.String())
-		s.peer.WriteInt(owner.addr.Port)
-		s.peer.WriteBulk(owner.id())
+		for _, n := range shard {
+			s.peer.WriteLen(3)
+			s.peer.WriteBulk(n.addr.IP.String())
+			s.peer.WriteInt(n.addr.Port)
+			s.peer.WriteBulk(n.id())
+		}
 	}
 }
 
 func (s *session) writeShards() {
-	s.peer.WriteLen(len(s.cluster.nodes))
-	for _, n := range s.cluster.nodes {
+	primaries := slices.DeleteFunc(slices.Clone(s.cluster.nodes), func(n *node) bool { return n.primary != nil })
+	s.peer.WriteLen(len(primaries))
+	for _, n := range primaries {
 		s.peer.WriteMapLen(2)
 		s.peer.WriteBulk("slots")
 		ranges := s.cluster.rangesOf(n)
@@ -76,29 +78,42 @@ func (s *session) writeShards() {
 			s.peer.WriteInt(r.End)
 		}
 
-		host := n.addr.IP.String()
-		texts := []string{"id", n.id(), "ip", host, "endpoint", host, "role", "master", "health", "online"}
+		shard := s.cluster.shard(n)
 		s.peer.WriteBulk("nodes")
-		s.peer.WriteLen(1)
-		s.peer.WriteMapLen(len(texts)/2 + 2)
-		for _, text := range texts {
-			s.peer.WriteBulk(text)
+		s.peer.WriteLen(len(shard))
+		for _, member := range shard {
+			s.writeShardMember(member)
 		}
-		s.peer.WriteBulk("port")
-		s.peer.WriteInt(n.addr.Port)
-		s.peer.WriteBulk("replication-offset")
-		s.peer.WriteInt(0)
 	}
+}
+
+func (s *session) writeShardMember(n *node) {
+	host, role := n.addr.IP.String(), "master"
+	if n.primary != nil {
+		role = "replica"
+	}
+	texts := []string{"id", n.id(), "ip", host, "endpoint", host, "role", role, "health", "online"}
+	s.peer.WriteMapLen(len(texts)/2 + 2)
+	for _, text := range texts {
+		s.peer.WriteBulk(text)
+	}
+	s.peer.WriteBulk("port")
+	s.peer.WriteInt(n.addr.Port)
+	s.peer.WriteBulk("replication-offset")
+	s.peer.WriteInt(0)
 }
 
 func (s *session) writeNodes() {
 	var text []byte
 	for _, n := range s.cluster.nodes {
-		flags := []string{"master"}
-		if n == s.node {
-			flags = []string{"myself", "master"}
+		flags, follows, epoch := "master", "-", n.epoch
+		if n.primary != nil {
+			flags, follows, epoch = "slave", n.primary.id(), n.primary.epoch
 		}
-		text = fmt.Appendf(text, "%s %s@0 %s - 0 0 %d connected", n.id(), n.addr, strings.Join(flags, ","), n.epoch)
+		if n == s.node {
+			flags = "myself," + flags
+		}
+		text = fmt.Appendf(text, "%s %s@0 %s %s 0 0 %d connected", n.id(), n.addr, flags, follows, epoch)
 		for _, r := range s.cluster.rangesOf(n) {
 			text = fmt.Appendf(text, " %d", r.Start)
 			if r.End > r.Start {

@@ -50,7 +50,7 @@ func (s *session) queue(cmd command) {
 // queueAside has miniredis check cmd, by queueing it on a new connection.
 func (s *session) queueAside(cmd command) (peer *server.Peer, reply string) {
 	store := s.cluster.store
-	peer = store.newPeer(s.node.index, io.Discard)
+	peer = store.newPeer(s.node.db(), io.Discard)
 	peer.Resp3 = s.peer.Resp3
 	store.run(peer, "MULTI")
 	return peer, store.capture(peer, cmd...)
@@ -59,7 +59,7 @@ func (s *session) queueAside(cmd command) (peer *server.Peer, reply string) {
 // commit routes the queued keys again, and together: their slots may differ,
 // or have moved since they were queued.
 func (s *session) commit() {
-	refusal := s.route(s.tx.keys)
+	refusal := s.route(s.tx.keys, s.tx.commands...)
 	if refusal == "" && s.tx.refused {
 		refusal = "EXECABORT Transaction discarded because of previous errors."
 	}
