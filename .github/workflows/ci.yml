@@ -24,7 +24,7 @@ jobs:
         with:
           micromamba-binary-path: ${{ runner.temp }}/bin/micromamba
           init-shell: none
-      - name: Install redis-server
-        run: sudo apt-get update -qq && sudo apt-get install -y -qq redis-server
+      - name: Install redis-server and haproxy
+        run: sudo apt-get update -qq && sudo apt-get install -y -qq redis-server haproxy
       - name: Lint and test
         run: PATH="$RUNNER_TEMP/bin:$PATH" bash .ci/run

@@ -170,7 +170,10 @@ func awaitSync(primary *Server, replicas ...*Server) error {
 func (c *Cluster) awaitHealthy() error {
 	err := c.awaitGossip("every node to serve", func() error {
 		return each(c.allNodes(), func(n *node) error {
-			return errors.Join(n.checkServing(), n.checkAdvertises(c.config.Replicas))
+			if err := n.checkServing(); err != nil {
+				return err
+			}
+			return n.checkAdvertises(c.config.Replicas)
 		})
 	})
 	if err == nil {

@@ -6,6 +6,7 @@
 //	REDISBATCH_PROTOCOL  2 or 3; default go-redis's
 //	REDISBATCH_WAY       the one constructor to test; default all
 //	REDISBATCH_SEED      the seed of randomised tests; default random
+//	REDISBATCH_REAL_ONLY if set, tests in virtual time skip, since no server bears on them
 //	CI                   if "true", a missing server fails tests instead of skipping them
 //
 // A package that uses real servers must call [Main] from its TestMain.
@@ -17,6 +18,8 @@ import (
 	"net"
 	"os"
 	"runtime/debug"
+	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -82,12 +85,21 @@ func startReal(t testing.TB, cfg realcluster.Config) *realcluster.Cluster {
 // CI, or if REDISBATCH_SERVER names a binary that is not there.
 func RequireServer(t testing.TB) {
 	t.Helper()
+	serverUsers.Store(topLevel(t), true)
 	if _, err := realcluster.Binary(); err != nil {
 		if os.Getenv("CI") == "true" || os.Getenv("REDISBATCH_SERVER") != "" {
 			t.Fatal(err)
 		}
 		t.Skip(err)
 	}
+}
+
+// serverUsers has the names of the top-level tests that have asked for a server.
+var serverUsers sync.Map
+
+func topLevel(t testing.TB) string {
+	name, _, _ := strings.Cut(t.Name(), "/")
+	return name
 }
 
 // Main is a whole TestMain. It silences go-redis's log, runs the tests, closes

@@ -3,6 +3,7 @@ package rig
 import (
 	"context"
 	"net"
+	"os"
 	"runtime"
 	"sync"
 	"sync/atomic"
@@ -33,6 +34,9 @@ func Virtual(t *testing.T, f func(t *testing.T, way Way, c *clustertest.Cluster)
 // Neither t nor its parents may be parallel, because of [goRedisTimers].
 func Bubble(t *testing.T, f func(t *testing.T)) {
 	t.Helper()
+	if _, usesServer := serverUsers.Load(topLevel(t)); !usesServer && os.Getenv("REDISBATCH_REAL_ONLY") != "" {
+		t.Skip("REDISBATCH_REAL_ONLY is set")
+	}
 	t.Setenv("REDISBATCH_BUBBLE", t.Name()) // panics in a parallel test
 	forgetGoRedisTimers()
 	defer forgetGoRedisTimers()

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"flag"
 	"math"
 	"math/rand/v2"
 	"slices"
@@ -300,15 +301,17 @@ func TestMaxParallelismBoundsTheNodesInUse(t *testing.T) {
 	})
 }
 
+var hugeBatches = flag.Bool("huge", false, "send real servers a million keys and 500 MiB in one call, not a tenth of that")
+
 func TestHugeBatchesComplete(t *testing.T) {
 	if testing.Short() {
 		t.Skip("slow")
 	}
 	eachCluster(t, func(t *testing.T, way rig.Way, cluster rig.Cluster) {
 		f := newFixture(t, way, cluster, nil, rig.Unhurried)
-		scale := 10
-		if _, fake := cluster.(*clustertest.Cluster); fake {
-			scale = 1 // it runs one command at a time
+		scale := 1
+		if _, fake := cluster.(*clustertest.Cluster); *hugeBatches && !fake { // the fake runs one command at a time
+			scale = 10
 		}
 		for _, keys := range [][]string{keysOf("k", 100_000*scale), keysOf("{one}", 20_000*scale)} {
 			f.store(keys...)

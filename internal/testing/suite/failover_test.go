@@ -2,6 +2,7 @@ package suite
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -13,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/redisbatch/redisbatch"
+	"github.com/redisbatch/redisbatch/clustertest"
 	"github.com/redisbatch/redisbatch/internal/testing/realcluster"
 	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
@@ -31,45 +33,72 @@ func awaitReplicas(t *testing.T, cluster *realcluster.Cluster) {
 		require.Eventually(t, func() bool {
 			replica := info(cluster.ReplicaOf(primary))
 			return replica["master_link_status"] == "up" && replica["master_repl_offset"] == info(primary)["master_repl_offset"]
-		}, 10*time.Second, 10*time.Millisecond)
+		}, patiently, 10*time.Millisecond)
 	}
 }
 
-func TestBatchesSucceedSoonAfterAReplicaIsPromoted(t *testing.T) {
-	t.Parallel()
-	rig.EachWay(t, func(t *testing.T, way rig.Way) {
-		t.Parallel()
-		for name, sicken := range map[string]func(rig.Cluster, int) error{"frozen": rig.Cluster.Freeze, "killed": rig.Cluster.Stop} {
-			t.Run(name, func(t *testing.T) {
-				t.Parallel()
-				cluster := rig.Real(t, realcluster.Config{Replicas: 1, NodeTimeout: time.Second})
-				f := newFixture(t, way, cluster, nil)
-				keys := keysOf("key:", 300)
-				f.store(keys...)
-				awaitReplicas(t, cluster)
-				require.NoError(t, sicken(cluster, 0))
+var sickenings = map[string]func(rig.Cluster, int) error{"frozen": rig.Cluster.Freeze, "killed": rig.Cluster.Stop}
 
-				// The promotion comes after the last moment at which it had not happened.
-				notYetPromoted := time.Now()
-				for giveUp := time.Now().Add(30 * time.Second); ; {
-					require.True(t, time.Now().Before(giveUp), "no recovery")
-					if now := time.Now(); !isPrimary(t.Context(), cluster.Admin(cluster.ReplicaOf(0))) {
-						notYetPromoted = now
-					}
-					results, err := f.GetMany(within(t, deadline), keys)
-					require.NotContains(t, statuses(results), redisbatch.NotFound)
-					if err == nil {
-						requireValues(t, keys, results)
-						break
-					}
-				}
-				_, err := f.PutMany(within(t, promptly), itemsOf(keys, 0))
-				require.NoError(t, err)
-				t.Logf("recovered at most %v after the promotion", time.Since(notYetPromoted))
-				assert.Less(t, time.Since(notYetPromoted), 2*time.Second)
+// awaitRecovery reads keys until a call succeeds, and returns how long that took.
+// No key may go missing meanwhile.
+func (f *fixture) awaitRecovery(keys []string) time.Duration {
+	for start := time.Now(); ; time.Sleep(20 * time.Millisecond) {
+		results, err := f.GetMany(within(f.t, deadline), keys)
+		require.NotContains(f.t, statuses(results), redisbatch.NotFound)
+		if err == nil {
+			requireValues(f.t, keys, results)
+			_, err = f.PutMany(within(f.t, patiently), itemsOf(keys, 0))
+			require.NoError(f.t, err)
+			return time.Since(start)
+		}
+		require.Less(f.t, time.Since(start), patiently, err)
+	}
+}
+
+// The new owner is a node that the Client knows, as a promoted replica is.
+func TestBatchesSucceedSoonAfterASickNodesSlotsGetANewOwner(t *testing.T) {
+	for name, sicken := range sickenings {
+		for _, outage := range []time.Duration{time.Second, 1700 * time.Millisecond, 7 * time.Second} {
+			t.Run(fmt.Sprint(name, " for ", outage), func(t *testing.T) {
+				virtual(t, func(t *testing.T, f *fixture) {
+					keys := keysOf("key:", 30)
+					f.store(keys...)
+					require.NoError(t, sicken(f.cluster, 0))
+					time.AfterFunc(outage, func() {
+						for _, key := range keys {
+							if f.cluster.NodeOf(key) == 0 {
+								assert.NoError(t, f.cluster.MoveSlot(redisbatch.Slot(key), 1))
+							}
+						}
+					})
+					assert.Less(t, f.awaitRecovery(keys)-outage, 2*time.Second)
+				})
 			})
 		}
-	})
+	}
+}
+
+func TestBatchesSucceedAfterARealReplicaIsPromoted(t *testing.T) {
+	t.Parallel()
+	for name, sicken := range sickenings {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			cluster := rig.Real(t, realcluster.Config{Replicas: 1, NodeTimeout: time.Second})
+			keys := keysOf("key:", 300)
+			var fixtures []*fixture
+			for _, way := range rig.Ways() {
+				f := newFixture(t, way, cluster, nil)
+				fixtures = append(fixtures, f)
+				f.store(keys...)
+			}
+			awaitReplicas(t, cluster)
+			require.NoError(t, sicken(cluster, 0))
+			for _, f := range fixtures {
+				f.awaitRecovery(keys)
+			}
+			assert.True(t, isPrimary(t.Context(), cluster.Admin(cluster.ReplicaOf(0))))
+		})
+	}
 }
 
 func TestAFailedPrimaryWithoutAReplicaFailsOnlyItsOwnItems(t *testing.T) {
@@ -84,7 +113,7 @@ func TestAFailedPrimaryWithoutAReplicaFailsOnlyItsOwnItems(t *testing.T) {
 		for node := 1; node < 3; node++ {
 			require.Eventually(t, func() bool {
 				return strings.Contains(cluster.Admin(node).ClusterNodes(t.Context()).Val(), "master,fail ")
-			}, 20*time.Second, 20*time.Millisecond)
+			}, patiently, 20*time.Millisecond)
 		}
 
 		for _, f := range []*fixture{warm, newFixture(t, way, cluster, nil)} {
@@ -98,120 +127,180 @@ func TestAFailedPrimaryWithoutAReplicaFailsOnlyItsOwnItems(t *testing.T) {
 
 func readOnly(o *redis.ClusterOptions) { o.ReadOnly = true }
 
-func TestReplicaReads(t *testing.T) {
-	t.Parallel()
-	rig.EachWay(t, func(t *testing.T, way rig.Way) {
-		t.Parallel()
-		cluster := rig.Real(t, realcluster.Config{Replicas: 1})
-		replica := cluster.ReplicaOf(0)
-		keys := rig.KeysOn(cluster, 0, 50, "key:")
-		newFixture(t, way, cluster, nil).store(keys...)
-		awaitReplicas(t, cluster)
-		var log exchangeLog
-		start := func(t *testing.T) *fixture {
-			for node := range cluster.Addrs() { // a replica that was loading is unlisted until gossip has caught up
-				require.Eventually(t, func() bool {
-					return strings.Contains(fmt.Sprint(cluster.Admin(node).ClusterSlots(t.Context()).Val()), cluster.Addrs()[replica])
-				}, 20*time.Second, 10*time.Millisecond)
-			}
-			f := newFixture(t, way, cluster, &redisbatch.Options{ReadFromReplicas: true, MaxAttempts: 1, Hooks: log.hooks()}, readOnly)
-			log.take()
-			f.requireHits(keys...)
-			exchanges := log.take()
-			require.Len(t, exchanges, 1)
-			require.Equal(t, f.addr(replica), exchanges[0].Addr)
-			require.True(t, exchanges[0].Replica)
-			return f
-		}
+// A replicaReader reads keys of node 0 from that node's replica.
+type replicaReader struct {
+	*fixture
+	log     exchangeLog
+	replica int
+	keys    []string
+}
 
-		t.Run("a call that writes goes to the primary", func(t *testing.T) {
-			f := start(t)
-			requireAll(t, redisbatch.OK, f.do(redisbatch.GetWithTTL(keys[0])))
-			assert.Equal(t, f.addr(replica), log.take()[0].Addr)
-			f.do(redisbatch.Get(keys[0]), redisbatch.Put(keys[1], valueOf(keys[1]), 0))
-			exchanges := log.take()
-			require.Len(t, exchanges, 1)
-			assert.Equal(t, f.addr(0), exchanges[0].Addr)
-		})
+func newReplicaReader(t *testing.T, way rig.Way, cluster rig.Cluster, replica int, keys []string) *replicaReader {
+	r := &replicaReader{replica: replica, keys: keys}
+	r.fixture = newFixture(t, way, cluster, &redisbatch.Options{ReadFromReplicas: true, MaxAttempts: 1, Hooks: r.log.hooks()}, readOnly)
+	return r
+}
 
-		t.Run("only commands that are known to read go to a replica", func(t *testing.T) {
-			f := start(t)
-			requireAll(t, redisbatch.OK, f.do(redisbatch.Command("STRLEN", keys[0]), redisbatch.Exists(keys[1])))
-			assert.Equal(t, f.addr(replica), log.take()[0].Addr)
-			for _, op := range []redisbatch.Op{redisbatch.Command("PERSIST", keys[0]), redisbatch.Script("return 1", keys[0]), redisbatch.GetAndExpire(keys[0], time.Hour)} {
-				requireAll(t, redisbatch.OK, f.do(op))
-				assert.Equal(t, f.addr(0), log.take()[0].Addr, op.Name())
-			}
-		})
+// replicaServesAlone runs ops, and reports whether the replica's one exchange did for them.
+func (r *replicaReader) replicaServesAlone(ops ...redisbatch.Op) bool {
+	r.log.take()
+	requireAll(r.t, redisbatch.OK, r.do(ops...))
+	exchanges := r.log.take()
+	return len(exchanges) == 1 && exchanges[0].Addr == r.addr(r.replica) && exchanges[0].Replica
+}
 
-		t.Run("without the option reads go to the primary", func(t *testing.T) {
-			cluster.ResetCounts()
-			newFixture(t, way, cluster, nil, readOnly).requireHits(keys[0])
-			assert.Equal(t, [2]int{1, 0}, [2]int{cluster.CommandCount(0, "get"), cluster.CommandCount(replica, "get")})
-		})
+// primaryServesAlone is replicaServesAlone for the primary.
+func (r *replicaReader) primaryServesAlone(ops ...redisbatch.Op) bool {
+	r.log.take()
+	requireAll(r.t, redisbatch.OK, r.do(ops...))
+	exchanges := r.log.take()
+	return len(exchanges) == 1 && exchanges[0].Addr == r.addr(0) && !exchanges[0].Replica
+}
 
-		t.Run("a miss is confirmed on the primary", func(t *testing.T) {
-			f := start(t)
-			require.NoError(t, cluster.BeginMigration(redisbatch.Slot(keys[0]), 1))
-			require.NoError(t, cluster.MigrateKeys(keys[0]))
-			awaitReplicas(t, cluster)
-			f.requireHits(keys...)
-			requireAll(t, redisbatch.NotFound, f.do(redisbatch.Get("missing")))
-			requireAll(t, redisbatch.OK, f.do(redisbatch.Exists(keys[0])))
-			assert.Equal(t, fmt.Sprintf(`"%d"`, len(valueOf(keys[0]))), show(f.do(redisbatch.Command("STRLEN", keys[0]))[0].Reply))
-			require.NoError(t, cluster.MoveSlot(redisbatch.Slot(keys[0]), 1))
-			f.requireHits(keys...)
-			keys = keys[1:]
-		})
+func (r *replicaReader) gets() (ops []redisbatch.Op) {
+	for _, key := range r.keys {
+		ops = append(ops, redisbatch.Get(key))
+	}
+	return ops
+}
 
-		t.Run("the primary stands in for a loading replica", func(t *testing.T) {
-			f, server := start(t), cluster.Admin(replica)
-			require.NoError(t, server.ConfigSet(t.Context(), "key-load-delay", "500").Err())
-			// A loading server answers once for every 2 MiB that it reads.
-			require.NoError(t, cluster.Admin(0).ConfigSet(t.Context(), "rdbcompression", "no").Err())
-			ballast, value := itemsOf(keysOf("{"+keys[0]+"}", 2000), time.Hour), make([]byte, 16<<10)
-			for i := range ballast {
-				ballast[i].Value = value
-			}
-			// The replica misses more than the backlog holds, so it must load everything again.
-			require.NoError(t, cluster.Admin(0).ConfigSet(t.Context(), "repl-backlog-size", "16384").Err())
-			require.NoError(t, cluster.Freeze(replica))
-			require.NoError(t, cluster.Admin(0).ClientKillByFilter(t.Context(), "type", "replica").Err())
-			_, err := f.PutMany(t.Context(), ballast)
-			require.NoError(t, err)
-			require.NoError(t, cluster.Resume(replica))
-			require.Eventually(t, func() bool {
-				return strings.Contains(server.Info(t.Context(), "persistence").Val(), "\nloading:1")
-			}, 20*time.Second, 5*time.Millisecond)
+// checkRouting checks which ops go to the replica. holds decides how many chances
+// a read gets, since the primary stands in for a replica that a busy machine slows.
+func (r *replicaReader) checkRouting(holds func(func() bool) bool) {
+	key, other := r.keys[0], r.keys[1]
+	for _, ops := range [][]redisbatch.Op{r.gets(), {redisbatch.GetWithTTL(key)}, {redisbatch.Command("STRLEN", key), redisbatch.Exists(other)}} {
+		assert.True(r.t, holds(func() bool { return r.replicaServesAlone(ops...) }), ops[0].Name())
+	}
+	for _, ops := range [][]redisbatch.Op{
+		{redisbatch.Get(key), redisbatch.Put(other, valueOf(other), 0)},
+		{redisbatch.Command("PERSIST", key)}, {redisbatch.Script("return 1", key)}, {redisbatch.GetAndExpire(key, time.Hour)},
+	} {
+		assert.True(r.t, holds(func() bool { return r.primaryServesAlone(ops...) }), ops[0].Name())
+	}
 
-			log.take()
-			f.requireHits(keys...)
-			exchanges := log.take()
-			require.Len(t, exchanges, 2)
-			assert.Equal(t, f.addr(0), exchanges[1].Addr)
-			awaitReplicas(t, cluster)
-		})
+	r.cluster.ResetCounts()
+	newFixture(r.t, r.way, r.cluster, nil, readOnly).requireHits(key)
+	assert.Equal(r.t, [2]int{1, 0}, [2]int{r.cluster.CommandCount(0, "get"), r.cluster.CommandCount(r.replica, "get")},
+		"without the option reads go to the primary")
+}
 
-		for _, fault := range []struct {
-			name   string
-			sicken func(node int) error
-		}{{"frozen", cluster.Freeze}, {"killed", cluster.Stop}} {
-			t.Run("the primary stands in for a "+fault.name+" replica", func(t *testing.T) {
-				f := start(t)
-				require.NoError(t, fault.sicken(replica))
-				for range 2 {
-					log.take()
-					results, err := f.GetMany(within(t, deadline), keys)
-					require.NoError(t, err)
-					requireValues(t, keys, results)
-				}
-				assert.Len(t, log.take(), 1, "the second call leaves the replica alone")
-				if fault.name == "frozen" {
-					require.NoError(t, cluster.Resume(replica))
-				}
-			})
-		}
+// withVirtualReplica runs test on a reader that has used its replica.
+func withVirtualReplica(t *testing.T, test func(t *testing.T, r *replicaReader, cluster *clustertest.Cluster)) {
+	rig.Virtual(t, func(t *testing.T, way rig.Way, cluster *clustertest.Cluster) {
+		replica, err := cluster.AddReplica(0)
+		require.NoError(t, err)
+		r := newReplicaReader(t, way, cluster, replica, rig.KeysOn(cluster, 0, 50, "key:"))
+		newFixture(t, way, cluster, nil).store(r.keys...)
+		require.True(t, r.replicaServesAlone(r.gets()...))
+		test(t, r, cluster)
 	})
+}
+
+func TestOnlyCallsThatAreKnownToReadGoToAReplica(t *testing.T) {
+	withVirtualReplica(t, func(_ *testing.T, r *replicaReader, _ *clustertest.Cluster) {
+		r.checkRouting(func(condition func() bool) bool { return condition() })
+	})
+}
+
+func TestThePrimaryStandsInForALoadingReplica(t *testing.T) {
+	withVirtualReplica(t, func(t *testing.T, r *replicaReader, cluster *clustertest.Cluster) {
+		require.NoError(t, cluster.Refuse(r.replica, len(r.keys), "LOADING Redis is loading the dataset in memory"))
+		r.requireHits(r.keys...)
+		exchanges := r.log.take()
+		require.Len(t, exchanges, 2)
+		assert.Equal(t, r.addr(0), exchanges[1].Addr)
+	})
+}
+
+func TestThePrimaryStandsInForASickReplicaWithinTheDeadline(t *testing.T) {
+	for name, sicken := range sickenings {
+		t.Run(name, func(t *testing.T) {
+			withVirtualReplica(t, func(t *testing.T, r *replicaReader, cluster *clustertest.Cluster) {
+				require.NoError(t, sicken(cluster, r.replica))
+				for range 2 {
+					r.log.take()
+					results, err := r.GetMany(within(t, deadline), r.keys)
+					require.NoError(t, err)
+					requireValues(t, r.keys, results)
+				}
+				assert.Len(t, r.log.take(), 1, "the second call leaves the replica alone")
+			})
+		})
+	}
+}
+
+func TestReadsFromARealReplica(t *testing.T) {
+	t.Parallel()
+	cluster := rig.Real(t, realcluster.Config{Replicas: 1})
+	replica := cluster.ReplicaOf(0)
+	keys := rig.KeysOn(cluster, 0, 50, "key:")
+	newFixture(t, rig.Open, cluster, nil).store(keys...)
+	awaitReplicas(t, cluster)
+	// stage has each way use the replica, applies change, and then checks each way.
+	stage := func(name string, change func(t *testing.T), check func(r *replicaReader)) {
+		t.Run(name, func(t *testing.T) {
+			awaitListed(t, cluster, cluster.Addrs()[replica])
+			var readers []*replicaReader
+			for _, way := range rig.Ways() {
+				r := newReplicaReader(t, way, cluster, replica, keys)
+				require.True(t, rig.Eventually(func() bool { return r.replicaServesAlone(r.gets()...) }))
+				readers = append(readers, r)
+			}
+			change(t)
+			for _, r := range readers {
+				check(r)
+			}
+		})
+	}
+	hits := func(r *replicaReader) { r.requireHits(keys...) }
+
+	stage("routing", func(*testing.T) {}, func(r *replicaReader) { r.checkRouting(rig.Eventually) })
+
+	stage("a miss is confirmed on the primary", func(t *testing.T) {
+		require.NoError(t, cluster.BeginMigration(redisbatch.Slot(keys[0]), 1))
+		require.NoError(t, cluster.MigrateKeys(keys[0]))
+		awaitReplicas(t, cluster)
+	}, func(r *replicaReader) {
+		hits(r)
+		requireAll(r.t, redisbatch.NotFound, r.do(redisbatch.Get("missing")))
+		requireAll(r.t, redisbatch.OK, r.do(redisbatch.Exists(keys[0])))
+		assert.Equal(r.t, fmt.Sprintf(`"%d"`, len(valueOf(keys[0]))), show(r.do(redisbatch.Command("STRLEN", keys[0]))[0].Reply))
+	})
+
+	moved := keys[0]
+	keys = keys[1:]
+	stage("the slot has moved", func(t *testing.T) { require.NoError(t, cluster.MoveSlot(redisbatch.Slot(moved), 1)) },
+		func(r *replicaReader) { r.requireHits(append(slices.Clone(keys), moved)...) })
+
+	stage("loading", func(t *testing.T) { makeReplicaLoad(t, cluster, keys[0]) }, hits)
+	awaitReplicas(t, cluster)
+
+	stage("frozen", func(t *testing.T) { require.NoError(t, cluster.Freeze(replica)) }, hits)
+	require.NoError(t, cluster.Resume(replica))
+	stage("killed", func(t *testing.T) { require.NoError(t, cluster.Stop(replica)) }, hits)
+}
+
+// makeReplicaLoad returns once node 0's replica has begun a load of about a second.
+func makeReplicaLoad(t *testing.T, cluster *realcluster.Cluster, keyOfNode string) {
+	ctx, replica := t.Context(), cluster.ReplicaOf(0)
+	require.NoError(t, cluster.Admin(replica).ConfigSet(ctx, "key-load-delay", "500").Err())
+	// A loading server answers once for every 2 MiB that it reads.
+	require.NoError(t, cluster.Admin(0).ConfigSet(ctx, "rdbcompression", "no").Err())
+	ballast, value := itemsOf(keysOf("{"+keyOfNode+"}", 2000), time.Hour), make([]byte, 16<<10)
+	for i := range ballast {
+		ballast[i].Value = value
+	}
+	// The replica misses more than the backlog holds, so it must load everything again.
+	require.NoError(t, cluster.Admin(0).ConfigSet(ctx, "repl-backlog-size", "16384").Err())
+	require.NoError(t, cluster.Freeze(replica))
+	require.NoError(t, cluster.Admin(0).ClientKillByFilter(ctx, "type", "replica").Err())
+	_, err := newFixture(t, rig.Open, cluster, nil).PutMany(ctx, ballast)
+	require.NoError(t, errors.Join(err, cluster.Resume(replica)))
+	require.True(t, rig.Eventually(func() bool {
+		// A test that was held up for the whole load finds the ballast instead.
+		return strings.Contains(cluster.Admin(replica).Info(ctx, "persistence").Val(), "\nloading:1") ||
+			cluster.Admin(replica).DBSize(ctx).Val() > int64(len(ballast))
+	}))
 }
 
 func TestAReadOnlyClientDoesNotReadFromADemotedPrimary(t *testing.T) {

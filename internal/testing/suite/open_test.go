@@ -272,7 +272,9 @@ func TestOpenRetiresConnectionsThatAreIdleOrOld(t *testing.T) {
 		runInBubble(t, name, func(t *testing.T) {
 			var conns *rig.Connections
 			cluster := rig.Fake(t, 1)
-			callsOnly := func(o *redis.ClusterOptions) { o.ClusterSlots = allSlotsOn(func() string { return cluster.Addrs()[0] }) }
+			callsOnly := func(o *redis.ClusterOptions) {
+				o.ClusterSlots = allSlotsOn(func() string { return cluster.Addrs()[0] })
+			}
 			f := newFixture(t, rig.Open, cluster, &redisbatch.Options{MaxAttempts: 1}, c.option, callsOnly, watched(&conns))
 			f.store("a")
 			before := conns.Dialled()
