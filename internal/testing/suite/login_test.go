@@ -283,7 +283,9 @@ func TestRealServersAreToldApartAndReportALostLink(t *testing.T) {
 		log.take()
 		return f.do(redisbatch.Get("b"))[0].Status
 	}
-	require.True(t, rig.Eventually(func() bool { return read() == redisbatch.OK && len(log.take()) == 1 && cluster.CommandCount(1, "get") > 0 }))
+	require.True(t, rig.Eventually(func() bool {
+		return read() == redisbatch.OK && len(log.take()) == 1 && cluster.CommandCount(1, "get") > 0
+	}))
 	require.NoError(t, replica.ConfigSet(t.Context(), "masterauth", "wrong").Err())
 	require.NoError(t, replica.ConfigSet(t.Context(), "masteruser", "nobody").Err())
 	require.NoError(t, replica.ClientKillByFilter(t.Context(), "type", "master").Err())
