@@ -42,7 +42,7 @@ func (d *Dialer) Dial(ctx context.Context, network, addr string) (net.Conn, erro
 	l := d.link(addr)
 	dropped := l.dropping.Load()
 	l.dials.Add(1)
-	if trip := l.path.oneWay() + l.path.oneWay(); dropped || trip > 0 {
+	if trip := l.path.out() + l.path.back(); dropped || trip > 0 {
 		var answered <-chan time.Time
 		if !dropped {
 			answered = time.After(trip)
@@ -156,6 +156,13 @@ func (d *Dialer) ForgetSilently(addr string) { d.link(addr).sever(dead) }
 // keep their time of arrival, and are not overtaken. Zero ends it.
 func (d *Dialer) SetLatency(addr string, roundTrip time.Duration) {
 	d.link(addr).shape().path.change(func(p *path) { p.latency = roundTrip })
+}
+
+// SetSendDelay is [Dialer.SetLatency] with all of the delay on the way to addr.
+// A real timer takes a millisecond at least, so a short round trip on the real
+// clock has room for only one.
+func (d *Dialer) SetSendDelay(addr string, delay time.Duration) {
+	d.link(addr).shape().path.change(func(p *path) { p.sendDelay = delay })
 }
 
 // SetJitter makes a round trip to addr take up to so much longer, at random.

@@ -44,7 +44,7 @@ func (d *downlink) run() {
 			buffer = make([]byte, 4*n)
 		}
 		if err != nil {
-			d.ended, d.err, d.errTime = true, err, time.Now().Add(c.link.path.oneWay())
+			d.ended, d.err, d.errTime = true, err, time.Now().Add(c.link.path.back())
 			c.readable.ring()
 		}
 	}
@@ -68,7 +68,7 @@ func (d *downlink) carry(p []byte, since time.Time) time.Time {
 		if d.queue.bytes == 0 {
 			c.readable.ring()
 		}
-		d.queue.push(p[:n], since.Add(l.path.oneWay()))
+		d.queue.push(p[:n], since.Add(l.path.back()))
 		p = p[n:]
 		for !passed(since) && c.wantsReplies() {
 			d.room.wait(&c.mu, since)

@@ -104,7 +104,7 @@ func (l *link) each(f func(*conn)) {
 func (l *link) sever(to state) { l.each(func(c *conn) { c.sever(to) }) }
 
 func (l *link) heal() {
-	l.path.change(func(p *path) { p.latency, p.jitter, p.loss = 0, 0, 0 })
+	l.path.change(func(p *path) { p.latency, p.jitter, p.sendDelay, p.loss = 0, 0, 0, 0 })
 	l.dropping.Store(false)
 	l.up.clear()
 	l.down.clear()

@@ -13,6 +13,7 @@ const minRetransmit = 200 * time.Millisecond
 type path struct {
 	mu              sync.Mutex
 	latency, jitter time.Duration // of a round trip
+	sendDelay       time.Duration // on the way out alone
 	loss            float64
 	random          *rand.Rand
 }
@@ -23,10 +24,22 @@ func (p *path) change(f func(*path)) {
 	f(p)
 }
 
-// oneWay draws the time that a packet takes.
-func (p *path) oneWay() time.Duration {
+// out draws the time that a packet takes to the server.
+func (p *path) out() time.Duration {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	return p.sendDelay + p.oneWay()
+}
+
+// back draws the time that a packet takes to the client.
+func (p *path) back() time.Duration {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.oneWay()
+}
+
+// oneWay needs mu.
+func (p *path) oneWay() time.Duration {
 	delay := p.latency / 2
 	if p.jitter > 1 {
 		delay += time.Duration(p.random.Int64N(int64(p.jitter / 2)))
@@ -41,5 +54,5 @@ func (p *path) oneWay() time.Duration {
 func (p *path) longest() time.Duration {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return p.latency + p.jitter
+	return p.sendDelay + p.latency + p.jitter
 }

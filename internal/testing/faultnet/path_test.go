@@ -46,6 +46,15 @@ func TestEachByteTakesHalfARoundTripHoweverManyAreUnderWay(t *testing.T) {
 	})
 }
 
+func TestASendDelayHoldsUpOnlyWhatIsSent(t *testing.T) {
+	onWire(t, func(t *testing.T, w *wire) {
+		client, server := w.connect(t)
+		w.SetSendDelay(w.addr, trip)
+		assert.Equal(t, []time.Duration{trip, trip}, delays(t, client, server, 2, time.Millisecond))
+		assert.Equal(t, []time.Duration{0, 0}, delays(t, server, client, 2, time.Millisecond))
+	})
+}
+
 func TestNoByteIsEarlyOnEitherKindOfConnection(t *testing.T) {
 	onBothWires(t, func(t *testing.T, w *wire) {
 		client, server := w.connect(t)

@@ -21,7 +21,7 @@ type uplink struct {
 }
 
 func (u *uplink) send(p []byte) {
-	u.queue.push(p, time.Now().Add(u.conn.link.path.oneWay()))
+	u.queue.push(p, time.Now().Add(u.conn.link.path.out()))
 	if !u.busy && u.conn.state == live {
 		u.busy = true
 		u.forwardAt(u.queue.segments[0].arrival)
