@@ -29,7 +29,7 @@ type site struct {
 
 func (s *session) site(c cell) site {
 	cluster := s.cluster(max(c.primaries, 3))
-	return site{cluster.Addrs(), cluster.NodeOf, dialerWithLatency(c.latency)}
+	return site{cluster.Addrs(), cluster.NodeOf, dialerWithLatency(cluster.Addrs(), c.latency)}
 }
 
 const (

@@ -5,6 +5,7 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"net"
 
 	"github.com/redis/go-redis/v9"
@@ -53,36 +54,54 @@ func (sum *tally) addPeer(what verb, t *task, value string, err, refusal error) 
 // A faultCall runs one batch, and goes on after errors.
 type faultCall func(ctx context.Context, what verb, tasks []task) tally
 
+// A routing says which nodes a client reads from.
+type routing int
+
+const (
+	primaries routing = iota
+	replicas
+	anyNode
+)
+
 // A faultContender is a way to set up a client, with default options.
 type faultContender struct {
 	name      string
 	readsOnly bool
-	connect   func(at site) (call faultCall, closeClient func())
+	routings  []routing // that it has besides primaries
+	connect   func(at site, from routing) (call faultCall, closeClient func())
 }
 
+var ourRoutings, peerRoutings = []routing{replicas}, []routing{replicas, anyNode}
+
 var faultContenders = []faultContender{
-	{name: "redisbatch `Open`", connect: func(at site) (faultCall, func()) {
-		client := must(redisbatch.Open(&redis.ClusterOptions{Addrs: at.addrs, Dialer: at.dial}, nil))
+	{name: "redisbatch `Open`", routings: ourRoutings, connect: func(at site, from routing) (faultCall, func()) {
+		client := must(redisbatch.Open(routedOptions(at, from), &redisbatch.Options{ReadFromReplicas: from != primaries}))
 		return callOurs(client), func() { check(client.Close()) }
 	}},
-	{name: "redisbatch `New`", connect: func(at site) (faultCall, func()) {
-		rdb := redis.NewClusterClient(&redis.ClusterOptions{Addrs: at.addrs, Dialer: at.dial})
-		return callOurs(must(redisbatch.New(rdb, nil))), func() { _ = rdb.Close() }
+	{name: "redisbatch `New`", routings: ourRoutings, connect: func(at site, from routing) (faultCall, func()) {
+		rdb := redis.NewClusterClient(routedOptions(at, from))
+		return callOurs(must(redisbatch.New(rdb, &redisbatch.Options{ReadFromReplicas: from != primaries}))), func() { _ = rdb.Close() }
 	}},
-	{name: "go-redis pipeline", connect: func(at site) (faultCall, func()) {
-		return connectPipeline(&redis.ClusterOptions{Addrs: at.addrs, Dialer: at.dial})
+	{name: "go-redis pipeline", routings: peerRoutings, connect: func(at site, from routing) (faultCall, func()) {
+		return connectPipeline(routedOptions(at, from))
 	}},
-	{name: "go-redis pipeline, `ContextTimeoutEnabled`", connect: func(at site) (faultCall, func()) {
-		return connectPipeline(&redis.ClusterOptions{Addrs: at.addrs, Dialer: at.dial, ContextTimeoutEnabled: true})
+	{name: "go-redis pipeline, `ContextTimeoutEnabled`", routings: peerRoutings, connect: func(at site, from routing) (faultCall, func()) {
+		opts := routedOptions(at, from)
+		opts.ContextTimeoutEnabled = true
+		return connectPipeline(opts)
 	}},
-	{name: "rueidis `DoMulti`", connect: func(at site) (faultCall, func()) {
-		client := connectRueidis(at)
+	{name: "rueidis `DoMulti`", routings: peerRoutings, connect: func(at site, from routing) (faultCall, func()) {
+		client := connectRueidis(at, from)
 		return callDoMulti(client), client.Close
 	}},
-	{name: "rueidis `MGet`", readsOnly: true, connect: func(at site) (faultCall, func()) {
-		client := connectRueidis(at)
+	{name: "rueidis `MGet`", readsOnly: true, routings: peerRoutings, connect: func(at site, from routing) (faultCall, func()) {
+		client := connectRueidis(at, from)
 		return callMGet(client), client.Close
 	}},
+}
+
+func routedOptions(at site, from routing) *redis.ClusterOptions {
+	return &redis.ClusterOptions{Addrs: at.addrs, Dialer: at.dial, ReadOnly: from != primaries, RouteRandomly: from == anyNode}
 }
 
 func callOurs(client *redisbatch.Client) faultCall {
@@ -140,15 +159,22 @@ func connectPipeline(opts *redis.ClusterOptions) (faultCall, func()) {
 	}, func() { _ = rdb.Close() }
 }
 
-func connectRueidis(at site) rueidis.Client {
-	return must(rueidis.NewClient(rueidis.ClientOption{
+func connectRueidis(at site, from routing) rueidis.Client {
+	opts := rueidis.ClientOption{
 		InitAddress: at.addrs, DisableCache: true,
 		DialCtxFn: func(ctx context.Context, addr string, dialer *net.Dialer, _ *tls.Config) (net.Conn, error) {
 			ctx, cancel := context.WithTimeout(ctx, dialer.Timeout)
 			defer cancel()
 			return at.dial(ctx, "tcp", addr)
 		},
-	}))
+	}
+	if from != primaries {
+		opts.SendToReplicas = func(cmd rueidis.Completed) bool { return cmd.IsReadOnly() }
+	}
+	if from == anyNode {
+		opts.ReadNodeSelector = func(_ uint16, nodes []rueidis.NodeInfo) int { return rand.IntN(len(nodes)) }
+	}
+	return must(rueidis.NewClient(opts))
 }
 
 func callDoMulti(client rueidis.Client) faultCall {

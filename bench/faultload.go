@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"fmt"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -27,7 +28,7 @@ func overload(what verb, factor float64) func(*faultRun) {
 		}
 		report := r.addRow(fmt.Sprintf("A link for %d calls a second is offered %.0f %s of 1 kB values", capacity, factor*capacity, label))
 		calls := int(factor * capacity * overloadTime.Seconds())
-		for _, c := range r.connect(what, tasks) {
+		measure := func(c *subject) {
 			c.net.SetBandwidth(r.sickAddr(), capacity*keysPerCall*bytesPerKey)
 			end := time.Now().Add(overloadTime)
 			wait := c.offer(calls, overloadTime/time.Duration(calls), what, tasks)
@@ -47,6 +48,10 @@ func overload(what verb, factor float64) func(*faultRun) {
 				report(c, "%.0f%%", shareOfCapacity(succeeded))
 			}
 			c.close()
+		}
+		// Each has a link of its own. Together they offer no more than one does at five times.
+		for some := range slices.Chunk(r.connect(what, tasks), min(int(5/factor), 3)) {
+			together(some, measure)
 		}
 	}
 }

@@ -106,6 +106,8 @@ func (r *faultRun) longSilence() {
 func (r *faultRun) deadIdleConnections() {
 	const calls = 10
 	tasks := r.tasks(keysPerCall, 64, true)
+	var rows sync.WaitGroup
+	defer rows.Wait()
 	for _, row := range []struct {
 		label    string
 		what     verb
@@ -117,7 +119,7 @@ func (r *faultRun) deadIdleConnections() {
 		{"The same: writes that fail", writing, true},
 	} {
 		report := r.addRow(row.label)
-		together(r.connect(row.what, tasks), func(c *subject) {
+		measure := func(c *subject) {
 			defer c.close()
 			c.net.SetLatency(r.sickAddr(), trickle) // so that three calls overlap, and a pool opens three connections
 			c.offer(3, trickle/4, row.what, tasks)()
@@ -137,7 +139,9 @@ func (r *faultRun) deadIdleConnections() {
 				total += attempts[i].took()
 			}
 			report(c, "%d; all 10 take %s", failures(attempts), formatTime(total))
-		})
+		}
+		rows.Go(func() { together(r.connect(row.what, tasks), measure) })
+		time.Sleep(time.Second / 2) // so that one row's first calls do not slow the next one's
 	}
 }
 

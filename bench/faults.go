@@ -23,6 +23,10 @@ type scenario struct {
 	run  func(*faultRun)
 }
 
+// mostlyWaiting names the scenarios that wait for timeouts and leave the servers
+// alone. Those that follow one another run side by side.
+var mostlyWaiting = []string{"loss", "idle", "addresses"}
+
 // measureFaults runs the scenarios whose names, such as faults/frozen, are
 // selected. In each, the first node of three is the sick one.
 func (s *session) measureFaults() {
@@ -49,22 +53,48 @@ func (s *session) measureFaults() {
 			{"overload/crowd", (*faultRun).crowd},
 		}},
 		{"Networks: calls with a 200 ms deadline", []scenario{
-			{"tiny", (*faultRun).tinyBesideLarge}, {"loss", (*faultRun).packetLoss}, {"silence", (*faultRun).longSilence},
+			{"tiny", (*faultRun).tinyBesideLarge}, {"silence", (*faultRun).longSilence}, {"loss", (*faultRun).packetLoss},
 			{"idle", (*faultRun).deadIdleConnections}, {"addresses", (*faultRun).newAddresses},
 		}},
+		{"Ordinary trouble: calls that fail", []scenario{
+			{"stall", (*faultRun).stalls}, {"far", (*faultRun).farCluster}, {"full", (*faultRun).fullNode},
+		}},
+		{"The tail: the p99 of a read of 30 keys from replicas", []scenario{{"tail", (*faultRun).stallingReplica}}},
 	} {
-		var rows [][]string
-		for _, sc := range table.scenarios {
-			if s.selected.MatchString("faults/" + sc.name) {
-				run := &faultRun{ctx: s.ctx, cluster: s.cluster(3), contenders: contenders}
-				sc.run(run)
-				rows = append(rows, run.rows...)
-			}
-		}
-		if len(rows) > 0 {
+		if rows := s.runScenarios(table.scenarios, contenders); len(rows) > 0 {
 			printTable(table.title, header, rows, slices.Clone)
 		}
 	}
+}
+
+func (s *session) runScenarios(scenarios []scenario, contenders []faultContender) (rows [][]string) {
+	var (
+		runs    []*faultRun
+		running sync.WaitGroup
+		shared  bool // the scenarios that are running mostly wait
+		cluster *realcluster.Cluster
+	)
+	for _, sc := range scenarios {
+		if !s.selected.MatchString("faults/" + sc.name) {
+			continue
+		}
+		waits := slices.Contains(mostlyWaiting, sc.name)
+		if !waits || !shared {
+			running.Wait()
+			cluster = s.cluster(3)
+		}
+		run := &faultRun{ctx: s.ctx, cluster: cluster, contenders: contenders}
+		if runs, shared = append(runs, run), waits; waits {
+			running.Go(func() { sc.run(run) })
+		} else {
+			sc.run(run)
+		}
+	}
+	running.Wait()
+	for _, run := range runs {
+		rows = append(rows, run.rows...)
+	}
+	return rows
 }
 
 // A faultRun is one run of a scenario.
@@ -125,7 +155,7 @@ func (r *faultRun) connectAt(what verb, tasks []task, at func(*subject) site) (s
 	for i, contender := range r.contenders {
 		if what == reading || !contender.readsOnly {
 			c := &subject{ctx: r.ctx, column: 1 + i}
-			c.call, c.close = contender.connect(at(c))
+			c.call, c.close = contender.connect(at(c), primaries)
 			c.warm(what, tasks)
 			subjects = append(subjects, c)
 		}
@@ -163,12 +193,16 @@ func (c *subject) try(deadline time.Duration, what verb, tasks []task) attempt {
 // offer starts n calls at a fixed interval, however the earlier ones fare, as a
 // service's users do. It returns a func that waits for them all.
 func (c *subject) offer(n int, interval time.Duration, what verb, tasks []task) (wait func() []attempt) {
+	return c.offerWithin(faultDeadline, n, interval, what, tasks)
+}
+
+func (c *subject) offerWithin(deadline time.Duration, n int, interval time.Duration, what verb, tasks []task) (wait func() []attempt) {
 	attempts := make([]attempt, n)
 	var calls sync.WaitGroup
 	start := time.Now()
 	for i := range attempts {
 		time.Sleep(time.Until(start.Add(time.Duration(i) * interval)))
-		calls.Go(func() { attempts[i] = c.try(faultDeadline, what, tasks) })
+		calls.Go(func() { attempts[i] = c.try(deadline, what, tasks) })
 	}
 	return func() []attempt {
 		calls.Wait()
@@ -187,12 +221,15 @@ func together(subjects []*subject, f func(*subject)) {
 
 func closeAll(subjects []*subject) { together(subjects, func(c *subject) { c.close() }) }
 
-func medianTime(attempts []attempt) time.Duration {
+func medianTime(attempts []attempt) time.Duration { return timeAt(attempts, 0.5) }
+
+// timeAt returns a quantile of the time that attempts took.
+func timeAt(attempts []attempt, q float64) time.Duration {
 	times := make([]float64, len(attempts))
 	for i, a := range attempts {
 		times[i] = float64(a.took())
 	}
-	return time.Duration(quantile(times, 0.5))
+	return time.Duration(quantile(times, q))
 }
 
 func formatTime(d time.Duration) string {
