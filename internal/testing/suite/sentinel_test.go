@@ -17,7 +17,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/redisbatch/redisbatch"
-	"github.com/redisbatch/redisbatch/cache"
 	"github.com/redisbatch/redisbatch/internal/testing/realcluster"
 	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
@@ -63,7 +62,7 @@ func TestSentinelServesTheDatabaseThatWasAskedForAndItsReplicas(t *testing.T) {
 
 // After a planned failover the old primary answers as if nothing had happened, and a
 // frozen one keeps its connections open.
-func TestSentinelTakesCallsScansAndLocalThroughAFailover(t *testing.T) {
+func TestSentinelTakesCallsScansAndTrackersThroughAFailover(t *testing.T) {
 	t.Parallel()
 	for name, disable := range map[string]func(*realcluster.Server) error{
 		"planned": func(*realcluster.Server) error { return nil },
@@ -80,26 +79,17 @@ func TestSentinelTakesCallsScansAndLocalThroughAFailover(t *testing.T) {
 			_, err := f.PutMany(ctx, itemsOf(keys, 0))
 			require.NoError(t, err)
 
-			var source atomic.Int64
-			hot, err := cache.New(f.Client, cache.Config[string, int64]{
-				Key: func(key string) string { return "hot:" + key }, TTL: time.Hour,
-				Local: &cache.LocalConfig{MaxBytes: 1 << 20, MaxAge: time.Hour, Prefix: "hot:"},
-				Load: func(context.Context, []string) (map[string]int64, error) {
-					return map[string]int64{"a": source.Load()}, nil
-				},
-			})
+			var changes atomic.Int32
+			tracker, err := f.Track(redisbatch.TrackOptions{Prefix: "hot:", OnChange: func([]string) { changes.Add(1) }})
 			require.NoError(t, err)
-			defer hot.Close()
-			fromMemory := func(want int64) func() bool {
-				return func() bool {
-					before := hot.Stats().LocalHits
-					got, err := hot.GetMany(ctx, []string{"a"})
-					return err == nil && got["a"] == want && hot.Stats().LocalHits > before
-				}
+			var watch redisbatch.Watch
+			isWatched := func() bool {
+				watch = tracker.Watch("hot:a")
+				return watch.Valid(time.Now())
 			}
-			require.True(t, rig.Eventually(fromMemory(0)))
+			require.True(t, rig.Eventually(isWatched))
 			successor := database3(t, group.Replica())
-			require.True(t, rig.Eventually(func() bool { return successor.DBSize(ctx).Val() == int64(len(keys)+2) }))
+			require.True(t, rig.Eventually(func() bool { return successor.DBSize(ctx).Val() == int64(len(keys)+1) }))
 
 			requireScanned(t, keys, scanAll(f, redisbatch.ScanOptions{Match: "key:*", Count: 20}, func(page int) {
 				if page == 3 {
@@ -117,11 +107,8 @@ func TestSentinelTakesCallsScansAndLocalThroughAFailover(t *testing.T) {
 				assert.Equal(t, "0", database3(t, group.Replica()).Get(ctx, "counter").Val(), "the old primary took no write")
 			}
 
-			for version := range int64(2) { // The second is heard of only from the new primary.
-				source.Store(version + 1)
-				require.NoError(t, successor.Del(ctx, "hot:a").Err())
-				require.True(t, rig.Eventually(fromMemory(version+1)))
-			}
+			require.True(t, rig.Eventually(func() bool { return !watch.Valid(time.Now()) }))
+			require.True(t, rig.Eventually(func() bool { return successor.Incr(ctx, "hot:a").Err() == nil && changes.Load() > 0 && isWatched() }))
 		})
 	}
 }
