@@ -39,6 +39,7 @@ type chaos struct {
 	*fixture
 	history *history
 	seed    uint64
+	other   *clustertest.Cluster // nil unless made by strangersChaos
 
 	// careless makes callers send Unknown writes again and report only the second
 	// answer, as a client without the at-most-once rule would.
@@ -48,20 +49,27 @@ type chaos struct {
 	tally               [redisbatch.Failed + 1]atomic.Int64 // by Status
 }
 
-func newChaos(t *testing.T, way rig.Way, cluster rig.Cluster, seed uint64) *chaos {
-	// go-redis's own retries are on, to show that they cannot repeat a write.
-	f := newFaultyFixture(t, way, cluster, &redisbatch.Options{RetryBackoff: 2 * time.Millisecond}, func(o *redis.ClusterOptions) { o.MaxRetries = 3 })
+func newChaos(t *testing.T, way rig.Way, cluster rig.Cluster, seed uint64, moreSeeds ...string) *chaos {
+	f := newFaultyFixture(t, way, cluster, &redisbatch.Options{RetryBackoff: 2 * time.Millisecond}, func(o *redis.ClusterOptions) {
+		o.MaxRetries = 3 // to show that go-redis's own retries cannot repeat a write
+		o.Addrs = append(o.Addrs, moreSeeds...)
+	})
 	return &chaos{fixture: f, history: newHistory(), seed: seed}
 }
 
-// virtualChaos plays a round in virtual time, on nodes that are 2 ms away.
+// farCluster starts a cluster whose nodes are 2 ms away, so that calls take time.
+func farCluster(t *testing.T) *clustertest.Cluster {
+	cluster := rig.Fake(t, 3)
+	for node := range 3 {
+		require.NoError(t, cluster.Delay(node, 2*time.Millisecond))
+	}
+	return cluster
+}
+
+// virtualChaos plays a round in virtual time.
 func virtualChaos(t *testing.T, way rig.Way, seed uint64, play func(c *chaos)) (c *chaos) {
 	rig.Bubble(t, func(t *testing.T) {
-		cluster := rig.Fake(t, 3)
-		for node := range 3 {
-			require.NoError(t, cluster.Delay(node, 2*time.Millisecond))
-		}
-		c = newChaos(t, way, cluster, seed)
+		c = newChaos(t, way, farCluster(t), seed)
 		play(c)
 	})
 	return c
@@ -144,6 +152,12 @@ func (c *chaos) run(timeout time.Duration, done func() bool, faults ...func(rand
 	callers.Wait()
 	over.Store(true)
 	troublemakers.Wait()
+}
+
+// hasAnswersToSpare returns a done for run, with which an unlucky round goes on a while.
+func (c *chaos) hasAnswersToSpare() func() bool {
+	patience := within(c.t, patiently)
+	return func() bool { return c.count(redisbatch.OK) > c.issued.Load()/4 || patience.Err() != nil }
 }
 
 func pause(random *rand.Rand, longest time.Duration) {
@@ -232,21 +246,23 @@ func (c *chaos) freezeNode(random *rand.Rand) {
 func (c *chaos) overloadNode(random *rand.Rand) {
 	pause(random, 500*time.Millisecond)
 	node := random.IntN(3)
+	addr := c.addr(node)
 	c.history.note("the link to node %d narrows", node)
-	c.net.SetBandwidth(c.addr(node), 20_000+random.IntN(100_000))
+	c.net.SetBandwidth(addr, 20_000+random.IntN(100_000))
 	pause(random, 200*time.Millisecond)
-	c.net.SetBandwidth(c.addr(node), 0)
+	c.net.SetBandwidth(addr, 0)
 }
 
 // dropPackets leaves the connections that a node has dead for good.
 func (c *chaos) dropPackets(random *rand.Rand) {
 	pause(random, time.Second)
 	node := random.IntN(3)
+	addr := c.addr(node)
 	c.history.note("node %d loses all packets", node)
-	c.net.DropPackets(c.addr(node))
+	c.net.DropPackets(addr)
 	pause(random, 50*time.Millisecond)
-	c.net.Heal(c.addr(node))
-	c.net.CutRandomly(c.addr(node), random.Uint64(), bytesBetweenCuts)
+	c.net.Heal(addr)
+	c.net.CutRandomly(addr, random.Uint64(), bytesBetweenCuts)
 }
 
 const bytesBetweenCuts = 30_000
@@ -260,10 +276,7 @@ func (c *chaos) cutConnections() {
 func TestChaosKeepsEveryKeyLinearizable(t *testing.T) {
 	checkChaos(t, virtualChaos, func(c *chaos) {
 		c.cutConnections()
-		patience := within(c.t, patiently)
-		c.run(50*time.Millisecond, func() bool { // an unlucky round goes on until it has answers to spare
-			return c.count(redisbatch.OK) > c.issued.Load()/4 || patience.Err() != nil
-		}, c.moveSlot, c.freezeNode, c.overloadNode, c.dropPackets)
+		c.run(50*time.Millisecond, c.hasAnswersToSpare(), c.moveSlot, c.freezeNode, c.overloadNode, c.dropPackets)
 		assert.Positive(c.t, c.count(redisbatch.Unknown), "the faults must bite")
 		assert.Greater(c.t, c.count(redisbatch.OK), c.issued.Load()/5, "and leave enough answers to check")
 	})
