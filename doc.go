@@ -13,8 +13,8 @@
 //
 // [Client.GetMany], [Client.PutMany] and [Client.DeleteMany] do one thing to many
 // keys. [Client.Do] takes any mix of [Op]: conditional writes such as
-// [PutIfAbsent], any other [Command], a [Script], or an [Atomic] group of ops on
-// one key. Each method returns one [Result] for each input, at the input's index,
+// [PutIfAbsent], any other [Command], a [Script], or an [Eval] or [Atomic] on keys
+// of one slot. Each method returns one [Result] for each input, at the input's index,
 // even when it also returns an error. [Client.Scan] lists keys.
 //
 // # Handling failures
