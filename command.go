@@ -2,9 +2,7 @@ package redisbatch
 
 import (
 	"bytes"
-	"fmt"
-	"reflect"
-	"strconv"
+	"slices"
 	"strings"
 
 	"github.com/redisbatch/redisbatch/internal/resp"
@@ -19,10 +17,12 @@ import (
 // keys among args must be in the slot of key, and are not ordered with the call's
 // other ops on them.
 //
-// args are strings, byte slices, integers, floats and bools, spelled as go-redis
-// spells them, and are copied. Any other type fails with [ErrInvalid]. So does a
-// command that blocks, that changes the state of its connection, or that is about
-// the whole server.
+// args are strings, byte slices, integers, floats, bools, [time.Time] values and
+// values of an [encoding.BinaryMarshaler]. They are sent as go-redis sends them, and
+// are copied. A slice of these gives its elements, and a map with string keys gives
+// each key and its value, in no fixed order. Any other type fails with [ErrInvalid].
+// So does a command that blocks, that changes the state of its connection, or that is
+// about the whole server.
 func Command(name, key string, args ...any) Op {
 	op := Op{kind: opWriteCommand, key: key}
 	var buffer [32]byte
@@ -34,15 +34,18 @@ func Command(name, key string, args ...any) Op {
 	if words == 2 {
 		first, second, _ = bytes.Cut(lower, []byte(" "))
 	}
-	if kind, reads := readCommands[string(lower)]; reads {
+	if kind, known := knownCommands[string(lower)]; known {
 		op.kind = kind
 	} else if reason := refusedCommands[string(first)]; reason != "" {
 		return refuseCommand(op, name, invalid(strings.ToUpper(string(first))+" "+reason))
 	}
 
-	size, err := sizeOf(key, args)
+	args, size, err := checkArgs(key, args)
 	if err != nil {
 		return refuseCommand(op, name, err)
+	}
+	if string(first) == "ts.read" && slices.ContainsFunc(args, isBlock) {
+		return refuseCommand(op, name, invalid("TS.READ with BLOCK "+canBlock))
 	}
 	request := resp.AppendArg(resp.AppendArray(make([]byte, 0, size+len(lower)+10*words), 1+words+len(args)), first)
 	if words == 2 {
@@ -77,85 +80,45 @@ func appendName(to []byte, name string) (_ []byte, words int) {
 	return to, words
 }
 
-// sizeOf checks the key and args of a command, and returns about how many bytes the args take.
-func sizeOf(key string, args []any) (int, error) {
-	const number = 8
-	size, longest := int64(0), len(key)
-	for i, arg := range args {
-		length := number
-		switch arg := arg.(type) {
-		case string:
-			length = len(arg)
-		case []byte:
-			length = len(arg)
-		case int, int8, int16, int32, int64, uint, uint8, uint16, uint32, uint64, float32, float64, bool:
-		default:
-			return 0, invalid(fmt.Sprintf("argument %d has type %v: pass a string, []byte, integer, float or bool", i+1, reflect.TypeOf(arg)))
-		}
-		size, longest = size+int64(resp.ArgSize(length)), max(longest, length)
-	}
-	switch {
-	case longest > maxArgument:
-		return 0, errTooLarge
-	case size+int64(len(key)) > maxRequest || len(args) > maxArgs:
-		return 0, errHugeRequest
-	}
-	return int(size), nil
+func isBlock(arg any) bool {
+	return bytes.EqualFold(appendArgs(nil, []any{arg}), resp.AppendArg(nil, "block"))
 }
 
-// appendArgs appends args, which sizeOf has checked.
-func appendArgs(request []byte, args []any) []byte {
-	var digits [32]byte
-	for _, arg := range args {
-		text := digits[:0]
-		switch value := arg.(type) {
-		case string:
-			request = resp.AppendArg(request, value)
-			continue
-		case []byte:
-			text = value
-		case bool:
-			text = append(text, '0')
-			if value {
-				text[0] = '1'
-			}
-		case int, int8, int16, int32, int64:
-			text = strconv.AppendInt(text, reflect.ValueOf(arg).Int(), 10)
-		case float32, float64:
-			text = strconv.AppendFloat(text, reflect.ValueOf(arg).Float(), 'f', -1, 64)
-		default:
-			text = strconv.AppendUint(text, reflect.ValueOf(arg).Uint(), 10)
-		}
-		request = resp.AppendArg(request, text)
-	}
-	return request
-}
-
-// readCommands are the commands that only read. A cursor means something only to
-// the node that gave it, so those commands stay on the primary.
-var readCommands = byName(map[opKind]string{
+// knownCommands has the commands that only read, and the subcommands that take a key.
+// Some reads stay on the primary: a cursor means something only to the node that gave
+// it, and TOUCH is meant to keep the primary from evicting a key. A test compares
+// this and refusedCommands with each server's own COMMAND output.
+var knownCommands = byName(map[opKind]string{
 	opReadCommand: `bitcount, bitfield_ro, bitpos, digest, dump, exists, expiretime, geodist, geohash, geopos, georadius_ro,
 		georadiusbymember_ro, geosearch, get, getbit, getrange, hexists, hexpiretime, hget, hgetall, hkeys, hlen, hmget,
 		hpexpiretime, hpttl, hrandfield, hstrlen, httl, hvals, lcs, lindex, llen, lpos, lrange, memory usage, mget,
 		object encoding, object freq, object idletime, object refcount, pexpiretime, pfcount, pttl, scard, sdiff, sinter,
 		sismember, smembers, smismember, sort_ro, srandmember, strlen, substr, sunion, ttl, type, xinfo consumers,
 		xinfo groups, xinfo stream, xlen, xpending, xrange, xrevrange, zcard, zcount, zlexcount, zmscore, zrandmember, zrange,
-		zrangebylex, zrangebyscore, zrank, zrevrange, zrevrangebylex, zrevrangebyscore, zrevrank, zscore`,
-	opCursorCommand: `hscan, sscan, zscan`,
+		zrangebylex, zrangebyscore, zrank, zrevrange, zrevrangebylex, zrevrangebyscore, zrevrank, zscore,
+		arcount, arget, argetrange, argrep, arinfo, arlastitems, arlen, armget, arnext, arop, arscan,
+		vcard, vdim, vemb, vgetattr, vinfo, vismember, vlinks, vrandmember, vrange, vsim`,
+	opCursorCommand: `clusterscan, hscan, sscan, touch, zscan`,
+	opWriteCommand:  `xgroup create, xgroup createconsumer, xgroup delconsumer, xgroup destroy, xgroup setid`,
 })
+
+const canBlock = "can block, which would hold up a shared connection"
 
 // refusedCommands gives the reason why each cannot be a [Command].
 var refusedCommands = byName(map[string]string{
-	"can block, which would hold up a shared connection": `blmove, blmpop, blpop, brpop, brpoplpush, bzmpop, bzpopmax,
+	canBlock: `blmove, blmovem, blmpop, blpop, brpop, brpoplpush, bzmpop, bzpopmax,
 		bzpopmin, migrate, wait, waitaof, xread, xreadgroup`,
 	"changes the state of a shared connection": `asking, auth, client, discard, exec, hello, himport, monitor, multi, psubscribe,
 		psync, punsubscribe, quit, readonly, readwrite, replconf, reset, select, ssubscribe, subscribe, sunsubscribe, sync,
 		unsubscribe, unwatch, watch`,
 	"does not take its key first: use Script or Eval": `eval, eval_ro, evalsha, evalsha_ro, fcall, fcall_ro`,
-	"does not take its key first":                     `bitop, lmpop, msetex, sintercard, zdiff, zinter, zintercard, zmpop, zunion`,
-	"is about a whole server, not a key": `acl, bgrewriteaof, bgsave, cluster, command, config, dbsize, debug, echo, failover,
-		flushall, flushdb, function, info, keys, lastsave, latency, module, ping, pubsub, randomkey, replicaof, role, save, scan,
-		script, shutdown, slaveof, slowlog, swapdb, time`,
+	"does not take its key first": `bitop, lmpop, msetex, pfdebug, sdiffcard, sintercard, stralgo, sunioncard, zdiff, zinter,
+		zintercard, zmpop, zunion`,
+	`needs a subcommand that takes a key in its name, such as "OBJECT ENCODING"`: `memory, object, xgroup, xinfo`,
+	"makes a server hang up": `host:, post`,
+	"is about a whole server, not a key": `acl, bgrewriteaof, bgsave, cluster, command, commandlog, config, dbsize, debug, echo,
+		failover, flushall, flushdb, function, hotkeys, info, keys, lastsave, latency, lolwut, module, pfselftest, ping, pubsub,
+		randomkey, replicaof, role, save, scan, script, sentinel, sflush, shutdown, slaveof, slowlog, swapdb, time, trimslots`,
 })
 
 func byName[T opKind | string](lists map[T]string) map[string]T {

@@ -3,21 +3,24 @@ package redisbatch
 import (
 	"errors"
 	"fmt"
+	"iter"
+	"slices"
 	"strconv"
 	"unsafe"
 
 	"github.com/redis/go-redis/v9"
 
+	"github.com/redisbatch/redisbatch/internal/errorreply"
 	"github.com/redisbatch/redisbatch/internal/resp"
 )
 
-// Reply is what a server answered: nil, text, or a list of replies. The zero Reply
-// is nil. Like a Value, it is the caller's own, and keeping one can keep some tens
-// of KiB of its neighbours alive.
+// Reply is what a server answered: nil, text, or a list of replies, among which may
+// be errors. The zero Reply is nil. It is the caller's own, and each text in it holds
+// no more memory alive than a Value does.
 //
 // Most replies read alike in RESP2 and RESP3. Where a command pairs each member
 // with a score or value, as ZRANGE WITHSCORES does, RESP2 gives one flat list and
-// RESP3 a list of pairs.
+// RESP3 a list of pairs. [Reply.Pairs] reads both.
 type Reply struct {
 	// These are a slice of bytes, of Replies or of Results, as kind says. Three
 	// slices, or a node for each reply, would take several times the memory, which
@@ -33,6 +36,7 @@ type replyKind uint8
 const (
 	replyNil   replyKind = iota
 	replyText            // of bytes
+	replyError           // of bytes, which are redacted
 	replyList            // of Replies
 	replyParts           // of the Results of an Atomic
 )
@@ -49,9 +53,8 @@ func unpack[T byte | Reply | Result](kind replyKind, r Reply) []T {
 	return unsafe.Slice((*T)(r.first), r.len)
 }
 
-// Bytes returns a string, status or number as text, and a boolean as 1 or 0. So
-// does an error inside a list. It returns nil for nil and for a list, and never
-// for an empty string.
+// Bytes returns a string, status or number as text, and a boolean as 1 or 0. It
+// returns nil for nil, a list or an error, and never for an empty string.
 func (r Reply) Bytes() []byte { return unpack[byte](replyText, r) }
 
 // Int returns a number, or a string that spells one, as an integer. For nil the
@@ -78,6 +81,8 @@ func (r Reply) notA(what string, err error) error {
 	switch r.kind {
 	case replyNil:
 		return fmt.Errorf("redisbatch: the reply is nil, not a %s: %w", what, redis.Nil)
+	case replyError:
+		return fmt.Errorf("redisbatch: the reply is an error, not a %s: %w", what, r.Err())
 	case replyList, replyParts:
 		return fmt.Errorf("redisbatch: the reply is a list, not a %s", what)
 	}
@@ -93,8 +98,62 @@ func (r Reply) List() []Reply {
 	list := make([]Reply, r.len)
 	for i, part := range r.parts() {
 		list[i] = part.Reply
+		if refusal, ok := errors.AsType[redis.Error](part.Err); ok {
+			list[i] = pack(replyError, []byte(refusal.Error()))
+		}
 	}
 	return list
+}
+
+// Pairs yields the fields and values of HGETALL, the members and scores of ZRANGE
+// WITHSCORES, and their kin, alike in RESP2 and RESP3. If every element of the list is a
+// list of two, those are the pairs. Otherwise the elements are taken two at a time,
+// and an odd one at the end is paired with nil. It yields nothing for any other reply.
+func (r Reply) Pairs() iter.Seq2[Reply, Reply] {
+	return func(yield func(Reply, Reply) bool) {
+		list := r.List()
+		nested := !slices.ContainsFunc(list, func(element Reply) bool { return len(element.List()) != 2 })
+		for len(list) > 0 {
+			var pair [2]Reply
+			if nested {
+				pair, list = [2]Reply(list[0].List()), list[1:]
+			} else {
+				list = list[copy(pair[:], list):]
+			}
+			if !yield(pair[0], pair[1]) {
+				return
+			}
+		}
+	}
+}
+
+// Err returns the error that an element of a list is, as when a script returns what
+// redis.pcall gave it. For a list it returns the first error at any depth, and for
+// any other reply nil. The error is a [redis.Error], and holds no key or argument.
+func (r Reply) Err() error {
+	if r.kind == replyError {
+		return errorreply.Verbatim(string(unpack[byte](replyError, r)))
+	}
+	for _, element := range r.List() {
+		if err := element.Err(); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// String formats the reply for people: text as it is, "<nil>", "[a b]" for a list,
+// and "<error: ...>". Programs should use the other methods.
+func (r Reply) String() string {
+	switch r.kind {
+	case replyNil:
+		return "<nil>"
+	case replyText:
+		return string(r.Bytes())
+	case replyError:
+		return "<error: " + r.Err().Error() + ">"
+	}
+	return fmt.Sprint(r.List())
 }
 
 func (r Reply) parts() []Result { return unpack[Result](replyParts, r) }
@@ -138,8 +197,11 @@ func (a *replyArena) build(values []resp.Value) (Reply, []resp.Value) {
 }
 
 func scalar(v *resp.Value) Reply {
-	if v.Kind == resp.Null {
+	switch v.Kind {
+	case resp.Null:
 		return Reply{}
+	case resp.Error:
+		return pack(replyError, v.Data)
 	}
 	return pack(replyText, v.Data)
 }

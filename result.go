@@ -7,10 +7,10 @@ import (
 
 // Result is the outcome of one item.
 type Result struct {
-	// Value is the string that a get with status OK found, or that a [Command] or
-	// [Script] returned. It is then not nil, even when empty. It is the caller's own
-	// and overlaps no other result. Small values share allocations, so keeping one
-	// can keep up to 16 KiB alive.
+	// Value is the string that a get with status OK found, or the text or number that
+	// a [Command], [Script] or [Increment] returned. It is then not nil, even when empty.
+	// It is the caller's own and overlaps no other result. Small values share
+	// allocations: one that is kept holds at most 16 times its size alive, or 1 KiB.
 	Value []byte
 
 	// TTL is the remaining life that a GetWithTTL with status OK found: 0 for no
@@ -23,7 +23,7 @@ type Result struct {
 	Status Status
 
 	// Reply is the server's answer to a [Command], [Script] or [Increment] with
-	// status OK.
+	// status OK. Whenever there is a Value, Reply is that too, and shares its bytes.
 	Reply Reply
 }
 
@@ -57,3 +57,6 @@ func (s Status) String() string {
 	}
 	return [...]string{"Unknown", "OK", "NotFound", "Conflict", "Failed"}[s]
 }
+
+// MarshalText returns [Status.String], so that logs and JSON show the name.
+func (s Status) MarshalText() ([]byte, error) { return []byte(s.String()), nil }

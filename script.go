@@ -45,7 +45,7 @@ func newScript(kind opKind, source string, keys []string, args []any) Op {
 		return refuse(op, errNoKeys)
 	}
 	op.key = keys[0]
-	size, err := sizeOf(op.key, args)
+	args, size, err := checkArgs(op.key, args)
 	if err != nil {
 		return refuse(op, err)
 	}

@@ -333,8 +333,9 @@ func TestABadNewOpFailsAloneWithAReason(t *testing.T) {
 	bad := map[string]redisbatch.Op{
 		"a struct":             redisbatch.Command("SET", "secret", struct{ name string }{"secret"}),
 		"a nil argument":       redisbatch.Command("SET", "secret", nil),
-		"a slice of strings":   redisbatch.Command("RPUSH", "secret", []string{"secret"}),
-		"a map in a Script":    redisbatch.Script("return 1", "secret", map[string]string{"secret": ""}),
+		"a slice of slices":    redisbatch.Command("RPUSH", "secret", [][]string{{"secret"}}),
+		"a map in a Script":    redisbatch.Script("return 1", "secret", map[int]string{1: "secret"}),
+		"TS.READ that blocks":  redisbatch.Command("TS.READ", "secret", "+", []string{"Block", "0"}),
 		"no name":              redisbatch.Command("", "secret"),
 		"a blank name":         redisbatch.Command(" ", "secret"),
 		"an empty Atomic":      redisbatch.Atomic(),
@@ -346,7 +347,8 @@ func TestABadNewOpFailsAloneWithAReason(t *testing.T) {
 		"GetAndExpire, no TTL": redisbatch.GetAndExpire("secret", 0),
 		"a negative TTL":       redisbatch.Increment("secret", 1, -1),
 	}
-	for _, name := range []string{"BLPOP", "blpop", " BLPOP ", "SUBSCRIBE", "SELECT", "WATCH", "CLIENT", "client reply", "MULTI", "EXEC", "MONITOR", "QUIT"} {
+	for _, name := range []string{"BLPOP", "blpop", " BLPOP ", "SUBSCRIBE", "SELECT", "WATCH", "CLIENT", "client reply", "MULTI", "EXEC", "MONITOR", "QUIT",
+		"HOTKEYS", "TRIMSLOTS", "COMMANDLOG", "MEMORY PURGE", "LOLWUT", "OBJECT", "XGROUP", "POST", "Host:", "BLMOVEM"} {
 		bad[name] = redisbatch.Command(name, "secret", 0)
 	}
 	virtual(t, func(t *testing.T, f *fixture) {
@@ -387,13 +389,6 @@ func commandInfos(entries []any) (infos []commandInfo) {
 	return infos
 }
 
-var (
-	// To treat a read as a write is safe, so only those of these types must be known.
-	classicTypes = strings.Fields("@keyspace @string @bitmap @hash @list @set @sortedset @geo @hyperloglog @stream")
-	// These count as read-only, but mean nothing to a replica.
-	primaryReads = []string{"TOUCH", "CLUSTERSCAN"}
-)
-
 // A proxy's error shows how a command is classed: it leaves a read Failed and a
 // write Unknown. The real server is only asked about its commands.
 func TestCommandsAreClassedAsTheServerClassesThem(t *testing.T) {
@@ -415,17 +410,11 @@ func TestCommandsAreClassedAsTheServerClassesThem(t *testing.T) {
 			switch {
 			case info.is("@blocking", "@transaction") || strings.HasSuffix(info.name, "SUBSCRIBE"):
 				assert.True(t, refused, "%s blocks or changes the connection", info.name)
-			case info.is("@connection") && !slices.Contains([]string{"PING", "ECHO", "COMMAND"}, strings.Fields(info.name)[0]):
-				assert.True(t, refused, "%s changes the connection", info.name)
-			case info.keyFirst:
+			case info.keyFirst && !info.is("@connection", "blocking"), info.name == "PUBLISH":
 				assert.False(t, refused, "%s is an ordinary command", info.name)
-				if read {
-					assert.True(t, info.is("readonly"), "%s is not a read", info.name)
-				} else if info.is(classicTypes...) && !slices.Contains(primaryReads, info.name) {
-					assert.False(t, info.is("readonly"), "%s is a well-known read", info.name)
-				}
-			case read:
-				assert.False(t, info.is("write"), "%s writes", info.name)
+				assert.Equal(t, info.is("readonly"), read, "whether %s is a read", info.name)
+			default:
+				assert.True(t, refused, "%s does not take its key first", info.name)
 			}
 		}
 	})
