@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"time"
 
+	"github.com/redisbatch/redisbatch/internal/dialect"
 	"github.com/redisbatch/redisbatch/internal/lane"
 	"github.com/redisbatch/redisbatch/internal/resp"
 	"github.com/redisbatch/redisbatch/internal/topology"
@@ -19,13 +20,22 @@ type chunk struct {
 	attempt int
 	bytes   int // of keys and values
 
-	items   []int   // in the order of the commands
-	groups  []int32 // how many of the items each command carries, or each Atomic
+	items   []int // in the order of the commands
+	groups  []span
+	probes  []probe // which follow the items
 	wrapped bool    // the first and last commands set the connection's mode
 	name    []byte  // that all its commands have; noted only for a hook
 
+	translated [3]resp.Value // room for translate
+
 	begun     *lane.Pipeline // which the caller's goroutine has written, and must now read
 	standInAt time.Time      // when another node takes over; zero if none can
+}
+
+// A span is the items that one command or one transaction carries.
+type span struct {
+	items    int32
+	spelling spelling
 }
 
 var (
@@ -48,24 +58,35 @@ func (k *chunk) encode(l *ledger, groups []group, readOnlyConns, noteName bool) 
 	if k.wrapped = (k.role == asReplica) != readOnlyConns; k.wrapped {
 		k.add(before)
 	}
+	s := speller{node: &k.node.Dialect}
+	if l.scripts {
+		s.offered, s.untested = s.node.Known()
+		s.choose(l, groups)
+	}
 	for g := range groups {
 		members := &groups[g].items
 		first := &l.items[members.head]
 		row := &kinds[first.kind]
-		k.groups, k.Writes = append(k.groups, int32(members.len)), k.Writes || row.writes
+		k.Writes = k.Writes || row.writes
 		if first.asking {
 			k.add(askingCommand)
 		}
 		start := len(k.Request)
-		if members.len > 1 {
+		switch {
+		case row.cheaper != 0 && l.in.at(members.head).cheaper() != 0:
+			k.encodeSpelled(l, members, &s)
+		case members.len > 1:
 			k.encodeGroup(l, members, row)
-		} else {
-			k.items = append(k.items, members.head)
+		default:
+			k.items, k.groups = append(k.items, members.head), append(k.groups, span{items: 1})
 			k.encodeOp(l.in.at(members.head), row)
 		}
 		if noteName {
 			k.noteName(resp.CommandName(k.Request[start:]), g == 0)
 		}
+	}
+	if l.scripts {
+		k.appendProbes(l, s.untested)
 	}
 	if k.wrapped {
 		k.add(after)
@@ -87,6 +108,7 @@ func (k *chunk) encodeOp(op *Op, row *kindRow) {
 }
 
 func (k *chunk) encodeGroup(l *ledger, members *queue, row *kindRow) {
+	k.groups = append(k.groups, span{items: int32(members.len)})
 	args := members.len
 	if row.writes {
 		args *= 2
@@ -102,6 +124,24 @@ func (k *chunk) encodeGroup(l *ledger, members *queue, row *kindRow) {
 	}
 	k.Request = request
 	k.Commands++
+}
+
+// encodeSpelled writes members in the spelling that was chosen for the first. They share
+// a transaction only if they are known to share a slot: one address may be a proxy's.
+func (k *chunk) encodeSpelled(l *ledger, members *queue, s *speller) {
+	for chosen := l.items[members.head].spelling; members.len > 0; {
+		start, commands, as := len(k.items), 0, chosen
+		k.items = append(k.items, l.pop(members))
+		if as == dialect.Multi {
+			for l.hashed && members.len > 0 {
+				k.items = append(k.items, l.pop(members))
+			}
+			k.Request, commands = appendMulti(k.Request, &l.in, k.items[start:])
+		} else {
+			k.Request, commands, as = s.append(k.Request, l.in.at(k.items[start]), as)
+		}
+		k.groups, k.Commands = append(k.groups, span{int32(len(k.items) - start), as}), k.Commands+commands
+	}
 }
 
 func (k *chunk) noteName(name []byte, first bool) {

@@ -52,6 +52,25 @@ func (e *NodeError) Error() string { return fmt.Sprintf("redisbatch: node %s: %v
 // Unwrap returns Err.
 func (e *NodeError) Unwrap() error { return e.Err }
 
+// An unrepeatableError is that of a write that may have run, and must not run twice.
+type unrepeatableError struct{ cause error }
+
+func (e unrepeatableError) Error() string {
+	return e.cause.Error() + " (the write may have been applied)"
+}
+func (e unrepeatableError) Unwrap() error { return e.cause }
+
+// unknownOutcome returns the error of an Unknown write of the given kind.
+func unknownOutcome(err error, row *kindRow) error {
+	if row.repeatable {
+		return err
+	}
+	if fromNode, ok := err.(*NodeError); ok { //nolint:errorlint // it must stay outermost
+		return &NodeError{fromNode.Addr, unrepeatableError{fromNode.Err}}
+	}
+	return unrepeatableError{err}
+}
+
 // BatchError is the error of a call in which some items are Failed or Unknown.
 // The results of the other items hold.
 type BatchError struct {
@@ -97,6 +116,8 @@ func (s *causeSet) add(err error) {
 // causeKind describes the innermost errors, which leaves out nodes and slots.
 func causeKind(err error) (kind string) {
 	switch err := err.(type) { //nolint:errorlint // this is the unwrapping
+	case unrepeatableError:
+		return "unrepeatable " + causeKind(err.cause)
 	case redis.Error:
 		return errorreply.Code(err.Error())
 	case interface{ Unwrap() []error }:
@@ -142,14 +163,19 @@ func publicError(ctx context.Context, err error) error {
 // closed client. For a [*BatchError] or other joined errors, it reports whether
 // that is true of any.
 //
-// It does not say that sending again is harmless. A write whose status is
-// [Unknown] may have been applied already.
+// A write whose status is [Unknown] may have been applied already. So Retryable is
+// false for it, unless it is a [Put], [PutIfPresent], [Delete], [Expire] or
+// [GetAndExpire], which do no harm if they run twice. Send only the Retryable items
+// again, never the whole batch.
 func Retryable(err error) bool {
 	if batch, ok := errors.AsType[*BatchError](err); ok {
 		err = batch
 	}
 	if several, ok := err.(interface{ Unwrap() []error }); ok { // not errors.As: what a NodeError joins is one item's
 		return slices.ContainsFunc(several.Unwrap(), Retryable)
+	}
+	if _, ok := errors.AsType[unrepeatableError](err); ok {
+		return false
 	}
 	is := func(target error) bool { return errors.Is(err, target) }
 	if is(context.DeadlineExceeded) || is(context.Canceled) {

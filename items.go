@@ -55,6 +55,8 @@ type item struct {
 	alone       bool // it must not travel in a multi-key command
 	asking      bool // it is following an ASK
 	primaryOnly bool
+	evalOnly    bool     // a node has refused a cheaper spelling of it
+	spelling    spelling // in the chunk that is being encoded
 }
 
 // A queue is a list of items, linked through them, so that it never allocates.
@@ -70,6 +72,7 @@ type ledger struct {
 	unfinished  int
 	hashed      bool
 	severalKeys bool  // some op has more than one
+	scripts     bool  // some op has several spellings
 	unplanned   queue // items that may be sent, and have no route yet
 
 	// successors links the ops that must take effect in order into sequences. Only the
@@ -115,6 +118,7 @@ func (l *ledger) check() (writes int) {
 		item.kind, item.size = op.kind, int32(size)
 		item.alone, item.primaryOnly = row.group == "" || op.ttl != 0, row.primaryOnly
 		l.severalKeys = l.severalKeys || op.extra != nil && op.extra.moreKeys != nil
+		l.scripts = l.scripts || row.cheaper != 0
 		if row.writes {
 			writes++
 		}

@@ -5,6 +5,7 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/redisbatch/redisbatch/internal/dialect"
 	"github.com/redisbatch/redisbatch/internal/errorreply"
 	"github.com/redisbatch/redisbatch/internal/resp"
 )
@@ -40,6 +41,7 @@ const (
 type kindRow struct {
 	name        string
 	writes      bool   // it is sent at most once
+	repeatable  bool   // a write that does no harm if it runs twice
 	needsTTL    bool   // a positive one
 	group       string // the command that carries several on one slot, if they have no TTL
 	primaryOnly bool   // a read that no replica may take
@@ -47,10 +49,12 @@ type kindRow struct {
 	prebuilt    bool   // its constructor has built Op.request
 	atomic      bool   // it is a MULTI, its parts and an EXEC, and has no decode of its own
 
+	cheaper spelling // what can take the place of its EVAL
+
 	// encode appends the op's command.
 	encode func(request []byte, op Op) []byte
 	// decode turns a reply that is no error into the result, and reports whether it fits.
-	decode func(reply []resp.Value, to *Result, arena *replyArena) bool
+	decode func(reply []resp.Value, to *Result) bool
 	// noEffect reports whether an error reply to a write proves that it changed nothing.
 	noEffect func(reply string) bool
 }
@@ -60,52 +64,66 @@ type kindRow struct {
 // atomic slot migration. Deletes are not grouped, as the reply would be only a count.
 var kinds = [numKinds]kindRow{
 	opGet:           {name: "Get", group: "mget", stringsOnly: true, encode: onKey("get"), decode: decodeValue},
-	opGetWithTTL:    {name: "GetWithTTL", encode: encodeGetWithTTL, decode: decodeTTLAndValue},
+	opGetWithTTL:    {name: "GetWithTTL", group: "multi", cheaper: dialect.Multi | dialect.EvalSHA, encode: encodeScript, decode: decodeTTLAndValue},
 	opExists:        {name: "Exists", encode: onKey("exists"), decode: decodeCount},
 	opReadCommand:   {name: "Command", prebuilt: true, encode: encodeCommand, decode: decodeReply},
 	opCursorCommand: {name: "Command", prebuilt: true, primaryOnly: true, encode: encodeCommand, decode: decodeReply},
-	opEvalRO:        {name: "EvalRO", prebuilt: true, encode: encodeCommand, decode: decodeReply},
+	opEvalRO:        {name: "EvalRO", prebuilt: true, cheaper: dialect.EvalSHARO, encode: encodeScript, decode: decodeReply},
 	opAtomicRead:    {name: "Atomic", prebuilt: true, atomic: true, primaryOnly: true, encode: encodeAtomic},
 
 	opGetAndExpire: {
-		name: "GetAndExpire", writes: true, needsTTL: true, stringsOnly: true,
+		name: "GetAndExpire", writes: true, repeatable: true, needsTTL: true, stringsOnly: true,
 		encode: encodeGetAndExpire, decode: decodeValue, noEffect: errorreply.NoEffect,
 	},
-	opPut:           {name: "Put", writes: true, group: "mset", encode: set(""), decode: decodeOK(Unknown), noEffect: errorreply.NoEffect},
-	opPutIfAbsent:   {name: "PutIfAbsent", writes: true, encode: set("nx"), decode: decodeOK(Conflict), noEffect: errorreply.NoEffect},
-	opPutIfPresent:  {name: "PutIfPresent", writes: true, encode: set("xx"), decode: decodeOK(NotFound), noEffect: errorreply.NoEffect},
-	opPutIfEqual:    {name: "PutIfEqual", writes: true, encode: encodePutIfEqual, decode: decodeCount, noEffect: stoppedBeforeWrite},
-	opDelete:        {name: "Delete", writes: true, encode: onKey("unlink"), decode: decodeCount, noEffect: errorreply.NoEffect},
-	opDeleteIfEqual: {name: "DeleteIfEqual", writes: true, encode: encodeDeleteIfEqual, decode: decodeCount, noEffect: stoppedBeforeWrite},
-	opExpire:        {name: "Expire", writes: true, needsTTL: true, encode: encodeExpire, decode: decodeCount, noEffect: errorreply.NoEffect},
-	opIncrement:     {name: "Increment", writes: true, encode: encodeIncrement, decode: decodeInteger, noEffect: errorreply.NoEffect},
-	opWriteCommand:  {name: "Command", writes: true, prebuilt: true, encode: encodeCommand, decode: decodeReply, noEffect: errorreply.NoEffect},
-	opScript:        {name: "Script", writes: true, prebuilt: true, encode: encodeCommand, decode: decodeReply, noEffect: errorreply.ScriptNotRun},
-	opEval:          {name: "Eval", writes: true, prebuilt: true, encode: encodeCommand, decode: decodeReply, noEffect: errorreply.ScriptNotRun},
-	opAtomicWrite:   {name: "Atomic", writes: true, prebuilt: true, atomic: true, encode: encodeAtomic, noEffect: errorreply.NoEffect},
+	opPut: {
+		name: "Put", writes: true, repeatable: true, group: "mset",
+		encode: set(""), decode: decodeOK(Unknown), noEffect: errorreply.NoEffect,
+	},
+	opPutIfAbsent: {
+		name: "PutIfAbsent", writes: true,
+		encode: set("nx"), decode: decodeOK(Conflict), noEffect: errorreply.NoEffect,
+	},
+	opPutIfPresent: {
+		name: "PutIfPresent", writes: true, repeatable: true,
+		encode: set("xx"), decode: decodeOK(NotFound), noEffect: errorreply.NoEffect,
+	},
+	opPutIfEqual: {
+		name: "PutIfEqual", writes: true, cheaper: dialect.SetIfEq | dialect.EvalSHA,
+		encode: encodeScript, decode: decodeCount, noEffect: stoppedBeforeWrite,
+	},
+	opDelete: {
+		name: "Delete", writes: true, repeatable: true,
+		encode: onKey("unlink"), decode: decodeCount, noEffect: errorreply.NoEffect,
+	},
+	opDeleteIfEqual: {
+		name: "DeleteIfEqual", writes: true, cheaper: deleteIf | dialect.EvalSHA,
+		encode: encodeScript, decode: decodeCount, noEffect: stoppedBeforeWrite,
+	},
+	opExpire: {
+		name: "Expire", writes: true, repeatable: true, needsTTL: true,
+		encode: encodeExpire, decode: decodeCount, noEffect: errorreply.NoEffect,
+	},
+	opIncrement: {
+		name: "Increment", writes: true, cheaper: dialect.IncrEx | dialect.EvalSHA,
+		encode: encodeIncrement, decode: decodeInteger, noEffect: errorreply.NoEffect,
+	},
+	opWriteCommand: {
+		name: "Command", writes: true, prebuilt: true,
+		encode: encodeCommand, decode: decodeReply, noEffect: errorreply.NoEffect,
+	},
+	opScript: {
+		name: "Script", writes: true, prebuilt: true, cheaper: dialect.EvalSHA,
+		encode: encodeScript, decode: decodeReply, noEffect: errorreply.ScriptNotRun,
+	},
+	opEval: {
+		name: "Eval", writes: true, prebuilt: true, cheaper: dialect.EvalSHA,
+		encode: encodeScript, decode: decodeReply, noEffect: errorreply.ScriptNotRun,
+	},
+	opAtomicWrite: {
+		name: "Atomic", writes: true, prebuilt: true, atomic: true,
+		encode: encodeAtomic, noEffect: errorreply.NoEffect,
+	},
 }
-
-// The scripts touch one declared key. They read with MGET, which takes a key of
-// another type for a missing one; catching GET's error would also hide an ACL denial.
-// The conditional ones answer 1 for OK, 0 for NotFound and -1 for Conflict. The
-// counter is read back as a string, because Lua's numbers round large integers.
-//
-// They are sent whole with EVAL, since EVALSHA can meet NOSCRIPT on every node
-// that a redirect leads to.
-const (
-	scriptRead          = `local v=redis.call('MGET',KEYS[1])[1] `
-	scriptCompare       = scriptRead + `if v~=ARGV[1] then return 0-redis.call('EXISTS',KEYS[1]) end `
-	scriptGetWithTTL    = scriptRead + `if v then return {redis.call('PTTL',KEYS[1]),v} end`
-	scriptPutIfEqual    = scriptCompare + `redis.call('SET',KEYS[1],unpack(ARGV,2)) return 1`
-	scriptDeleteIfEqual = scriptCompare + `return redis.call('UNLINK',KEYS[1])`
-	scriptIncrement     = `local t=redis.call('PTTL',KEYS[1]) redis.call('INCRBY',KEYS[1],ARGV[1]) ` +
-		`if t<0 then redis.call('PEXPIRE',KEYS[1],ARGV[2]) end return redis.call('GET',KEYS[1])`
-
-	// scriptForward runs the command in ARGV, and reads a large counter back.
-	scriptForward = `local r=redis.call(unpack(ARGV)) if type(r)=='number' and math.abs(r)>=2^53 then ` +
-		`if ARGV[1]=='hincrby' then return redis.call('HGET',KEYS[1],ARGV[3]) end ` +
-		`if ARGV[1]:find('^[id][ne]cr') then return redis.call('GET',KEYS[1]) end end return r`
-)
 
 // stoppedBeforeWrite is the rule for a script that writes last.
 func stoppedBeforeWrite(reply string) bool {
@@ -115,11 +133,6 @@ func stoppedBeforeWrite(reply string) bool {
 // begin appends the start of a command that has n more args after its key.
 func begin(request []byte, name, key string, n int) []byte {
 	return resp.AppendArg(resp.AppendArg(resp.AppendArray(request, 2+n), name), key)
-}
-
-// beginScript is begin for a script on one key.
-func beginScript(request []byte, source, key string, n int) []byte {
-	return resp.AppendArg(resp.AppendArg(begin(request, "eval", source, 2+n), "1"), key)
 }
 
 // appendTTL appends ttl, which is positive, in milliseconds and rounded up.
@@ -158,21 +171,8 @@ func set(condition string) func([]byte, Op) []byte {
 	}
 }
 
-func encodeGetWithTTL(request []byte, op Op) []byte {
-	return beginScript(request, scriptGetWithTTL, op.key, 0)
-}
-
 func encodeGetAndExpire(request []byte, op Op) []byte {
 	return appendExpiry(begin(request, "getex", op.key, 2), op.ttl)
-}
-
-func encodePutIfEqual(request []byte, op Op) []byte {
-	request = beginScript(request, scriptPutIfEqual, op.key, 2+expiryArgs(op.ttl))
-	return appendExpiry(resp.AppendArg(resp.AppendArg(request, op.old), op.value), op.ttl)
-}
-
-func encodeDeleteIfEqual(request []byte, op Op) []byte {
-	return resp.AppendArg(beginScript(request, scriptDeleteIfEqual, op.key, 1), op.old)
 }
 
 func encodeExpire(request []byte, op Op) []byte {
@@ -183,7 +183,7 @@ func encodeIncrement(request []byte, op Op) []byte {
 	if op.ttl == 0 {
 		return resp.AppendInt(begin(request, "incrby", op.key, 1), op.by)
 	}
-	return appendTTL(resp.AppendInt(beginScript(request, scriptIncrement, op.key, 2), op.by), op.ttl)
+	return encodeScript(request, op)
 }
 
 func encodeAtomic(request []byte, op Op) []byte { return append(request, op.request...) }
@@ -193,10 +193,10 @@ func encodeCommand(request []byte, op Op) []byte {
 	return append(request, op.request[op.keyAt:]...)
 }
 
-func decodeValue(reply []resp.Value, to *Result, _ *replyArena) bool {
+func decodeValue(reply []resp.Value, to *Result) bool {
 	switch reply[0].Kind {
 	case resp.String:
-		to.Status, to.Value = OK, reply[0].Data
+		setText(to, reply[0].Data)
 	case resp.Null:
 		to.Status = NotFound
 	default:
@@ -205,7 +205,7 @@ func decodeValue(reply []resp.Value, to *Result, _ *replyArena) bool {
 	return true
 }
 
-func decodeTTLAndValue(reply []resp.Value, to *Result, _ *replyArena) bool {
+func decodeTTLAndValue(reply []resp.Value, to *Result) bool {
 	if reply[0].Kind == resp.Null {
 		to.Status = NotFound
 		return true
@@ -217,7 +217,7 @@ func decodeTTLAndValue(reply []resp.Value, to *Result, _ *replyArena) bool {
 	if err != nil {
 		return false
 	}
-	to.Status, to.Value = OK, reply[2].Data
+	setText(to, reply[2].Data)
 	if ms != -1 { // -1 is no expiry
 		to.TTL = time.Duration(min(max(ms, 1), math.MaxInt64/int64(time.Millisecond))) * time.Millisecond
 	}
@@ -225,8 +225,8 @@ func decodeTTLAndValue(reply []resp.Value, to *Result, _ *replyArena) bool {
 }
 
 // decodeOK is for a SET. onNull is what a nil reply means, or Unknown if none may come.
-func decodeOK(onNull Status) func([]resp.Value, *Result, *replyArena) bool {
-	return func(reply []resp.Value, to *Result, _ *replyArena) bool {
+func decodeOK(onNull Status) func([]resp.Value, *Result) bool {
+	return func(reply []resp.Value, to *Result) bool {
 		if reply[0].Kind == resp.Status && string(reply[0].Data) == "OK" {
 			to.Status = OK
 		} else if reply[0].Kind == resp.Null {
@@ -236,7 +236,7 @@ func decodeOK(onNull Status) func([]resp.Value, *Result, *replyArena) bool {
 	}
 }
 
-func decodeCount(reply []resp.Value, to *Result, _ *replyArena) bool {
+func decodeCount(reply []resp.Value, to *Result) bool {
 	if reply[0].Kind != resp.Number {
 		return false
 	}
@@ -251,23 +251,19 @@ func decodeCount(reply []resp.Value, to *Result, _ *replyArena) bool {
 	return to.Status != Unknown
 }
 
-func decodeInteger(reply []resp.Value, to *Result, arena *replyArena) bool {
+func decodeInteger(reply []resp.Value, to *Result) bool {
 	if _, err := strconv.ParseInt(string(reply[0].Data), 10, 64); err != nil {
 		return false
 	}
-	to.Status = OK
-	to.Reply, _ = arena.build(reply)
+	setText(to, reply[0].Data)
 	return true
 }
 
-func decodeReply(reply []resp.Value, to *Result, arena *replyArena) bool {
-	to.Status = OK
-	switch reply[0].Kind {
-	case resp.Null:
+func decodeReply(reply []resp.Value, to *Result) bool {
+	to.Reply, _ = buildReply(reply)
+	to.Status, to.Value = OK, to.Reply.Bytes()
+	if reply[0].Kind == resp.Null {
 		to.Status = NotFound
-	case resp.String:
-		to.Value = reply[0].Data
 	}
-	to.Reply, _ = arena.build(reply)
 	return true
 }

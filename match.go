@@ -24,10 +24,11 @@ var (
 type setback struct {
 	item  int
 	kind  setbackKind
-	reply string // the error reply, if there was one
+	reply string // the error reply, if there was one, redacted
 	parts Reply  // of an Atomic: its Reply, should the setback finish it
 
 	grouped bool // the reply is to a multi-key command that carried the item
+	odd     bool // the reply is no error, but does not fit
 	partly  bool // some parts of an Atomic ran, and the reply is to one that did not
 }
 
@@ -40,6 +41,7 @@ const (
 	lostWrite                      // a write was sent and has no reply
 	unclear                        // a write has an error reply that does not prove that it had no effect
 	outdated                       // a read has its answer, but an op before it on its key will be sent again
+	misspelt                       // the node has refused a cheaper spelling, and it has had no effect
 )
 
 // status returns that of an item which s finishes.
@@ -75,16 +77,18 @@ func (rep *report) cause(s *setback) error {
 		return rep.lost
 	case s.kind == outdated:
 		return errOutdated
+	case s.odd:
+		return errMisfit
 	case s.partly:
 		return fmt.Errorf("the Atomic did not run as a whole: %w", rep.replyError(s.reply))
 	}
 	return rep.replyError(s.reply)
 }
 
-// replyError returns an error reply as an error.
+// replyError returns a redacted error reply as an error.
 func (rep *report) replyError(reply string) error {
 	if reply != rep.lastReply || rep.lastReplyErr == nil {
-		rep.lastReply, rep.lastReplyErr = reply, errorreply.New(reply)
+		rep.lastReply, rep.lastReplyErr = reply, errorreply.Verbatim(reply)
 	}
 	return rep.lastReplyErr
 }
@@ -103,13 +107,13 @@ func (rep *report) blame(cause error) error {
 // A matcher pairs the replies of one chunk with its items. It finishes each item
 // that has its answer, and reports a setback for each of the others.
 type matcher struct {
-	ledger *ledger
-	chunk  *chunk
-	report report
+	ledger   *ledger
+	chunk    *chunk
+	report   report
+	redactor redactor
 
 	rest    []resp.Value // the replies that have not been looked at
 	command int          // the one that they start with
-	arena   replyArena
 }
 
 func (m *matcher) run() {
@@ -118,19 +122,27 @@ func (m *matcher) run() {
 	if rep.lost != nil {
 		rep.err = blame(k.node, rep.lost)
 	}
-	m.rest, m.arena.items = k.Values, len(k.items)
+	m.rest, m.redactor.in = k.Values, &m.ledger.in
 	if k.wrapped {
 		m.nextReply()
 	}
 	items := k.items
-	for _, size := range k.groups {
-		if size == 1 {
-			m.matchItem(items[0])
-		} else {
-			m.matchGroup(items[:size])
+	for _, span := range k.groups {
+		var asking []resp.Value
+		if m.ledger.items[items[0]].asking {
+			asking = m.nextReply()
 		}
-		items = items[size:]
+		switch {
+		case span.spelling != 0:
+			m.matchSpelled(items[:span.items], span.spelling, asking)
+		case span.items == 1:
+			m.matchItem(items[0], asking)
+		default:
+			m.matchGroup(items[:span.items])
+		}
+		items = items[span.items:]
 	}
+	m.matchProbes()
 }
 
 func whyLost(ctx context.Context, k *chunk) error {
@@ -165,7 +177,13 @@ func (m *matcher) nextReply() (reply []resp.Value) {
 	return reply
 }
 
-func (m *matcher) setBack(s setback) { m.report.setbacks = append(m.report.setbacks, s) }
+// setBack reports s, with its reply redacted. That of a group must already be.
+func (m *matcher) setBack(s setback) {
+	if s.reply != "" && !s.grouped {
+		s.reply = m.redactor.redact(s.reply, s.item)
+	}
+	m.report.setbacks = append(m.report.setbacks, s)
+}
 
 // noReply reports item i, which has no reply and may or may not have been sent.
 func (m *matcher) noReply(i int, sent bool) {
@@ -187,13 +205,8 @@ func (m *matcher) misfit(i int) {
 	m.noReply(i, true)
 }
 
-func (m *matcher) matchItem(i int) {
-	item := &m.ledger.items[i]
-	row := &kinds[item.kind]
-	var asking []resp.Value
-	if item.asking {
-		asking = m.nextReply()
-	}
+func (m *matcher) matchItem(i int, asking []resp.Value) {
+	row := &kinds[m.ledger.items[i].kind]
 	if row.atomic {
 		m.matchAtomic(i, asking)
 		return
@@ -220,13 +233,27 @@ func errorText(reply, asking []resp.Value) string {
 // answer handles a reply that is no error.
 func (m *matcher) answer(i int, row *kindRow, reply []resp.Value) {
 	m.report.answered++
+	m.redactor.redactElements(reply, i)
 	switch {
 	case m.chunk.role == asReplica && looksMissing(reply):
 		m.setBack(setback{item: i, kind: replicaMiss})
-	case row.decode(reply, &m.ledger.results[i], &m.arena):
+	case row.decode(reply, &m.ledger.results[i]):
 		m.ledger.finish(i)
+	case m.ledger.in.at(i).cheaper() != 0:
+		m.oddReply(i)
 	default:
 		m.misfit(i)
+	}
+}
+
+// oddReply handles a reply that item i cannot use, and that is no sign of replies out of
+// step: a script can return anything. So it costs no other item its answer.
+func (m *matcher) oddReply(i int) {
+	m.ledger.results[i] = Result{}
+	if kinds[m.ledger.items[i].kind].writes {
+		m.setBack(setback{item: i, kind: unclear, odd: true})
+	} else {
+		m.setBack(setback{item: i, kind: refused, odd: true})
 	}
 }
 
@@ -267,13 +294,16 @@ func (m *matcher) matchGroup(items []int) {
 	if partial { // the values that have arrived count
 		reply, m.rest = m.rest, nil
 	}
-	sent := m.command <= m.chunk.Sent
+	sent, refusal := m.command <= m.chunk.Sent, ""
+	if reply != nil && reply[0].Kind == resp.Error {
+		refusal = m.redactor.redact(string(reply[0].Data), items...)
+	}
 	for n, i := range items {
 		switch {
 		case reply == nil || m.report.lost == errMisfit: //nolint:errorlint // it is never wrapped
 			m.noReply(i, sent)
 		case reply[0].Kind == resp.Error:
-			m.errorReply(setback{item: i, reply: string(reply[0].Data), grouped: true})
+			m.errorReply(setback{item: i, reply: refusal, grouped: true})
 		case row.writes:
 			m.answer(i, row, reply)
 		case int(reply[0].Len) != len(items):
@@ -309,7 +339,7 @@ func (m *matcher) matchAtomic(i int, asking []resp.Value) {
 	case multi[0].Kind == resp.Error:
 		m.matchParts(i, parts, replies, string(multi[0].Data))
 	case exec[0].Kind == resp.Error:
-		whole, _ := m.arena.newParts(len(parts))
+		whole, _ := newParts(len(parts))
 		if text := string(exec[0].Data); refusal == nil || errorreply.Code(text) != "EXECABORT" {
 			m.errorReply(setback{item: i, reply: strings.TrimPrefix(text, abortedBecause), parts: whole})
 		} else {
@@ -326,23 +356,25 @@ func (m *matcher) matchAtomic(i int, asking []resp.Value) {
 // matchParts handles an Atomic whose parts were given the chance to run, and have
 // their replies. If refusal is not "", that is why they were not in a transaction.
 func (m *matcher) matchParts(i int, parts []opKind, replies []resp.Value, refusal string) {
-	whole, results := m.arena.newParts(len(parts))
+	whole, results := newParts(len(parts))
 	ran := false
 	for p := range parts {
 		var reply []resp.Value
 		reply, replies = resp.Cut(replies)
 		row, result := &kinds[parts[p]], &results[p]
 		if reply[0].Kind != resp.Error {
-			if !row.decode(reply, result, &m.arena) {
-				m.misfit(i)
+			if m.redactor.redactElements(reply, i); !row.decode(reply, result) {
+				m.report.answered++
+				m.oddReply(i)
 				return
 			}
 		} else if text := string(reply[0].Data); row.stringsOnly && errorreply.Code(text) == "WRONGTYPE" {
 			result.Status = NotFound
 		} else {
-			result.Status, result.Err, refusal = Failed, blame(m.chunk.node, m.report.replyError(text)), cmp.Or(refusal, text, "ERR")
+			result.Status, refusal = Failed, cmp.Or(refusal, text, "ERR")
+			result.Err = blame(m.chunk.node, m.report.replyError(m.redactor.redact(text, i)))
 			if row.writes && !row.noEffect(text) {
-				result.Status = Unknown
+				result.Status, result.Err = Unknown, unknownOutcome(result.Err, row)
 			}
 		}
 		ran = ran || result.Status != Failed

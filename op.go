@@ -32,7 +32,7 @@ type Op struct {
 	by      int64
 	request []byte   // of a prebuilt op
 	extra   *opExtra // nil for most ops
-	keyAt   int32    // where the key goes in the request of a Command or Script
+	keyAt   int32    // where the key goes in the request of a Command
 	kind    opKind
 }
 
@@ -42,6 +42,8 @@ type opExtra struct {
 	err      error    // what the op's constructor found wrong
 	name     string   // of a refused Command, which has no request to read it from
 	parts    []opKind // of an Atomic
+	source   string   // of a Script or Eval
+	args     int      // how many arguments its request has, after moreKeys
 	moreKeys []string // of an Eval or Atomic, beside Op.key; nil if it has only that one
 }
 
@@ -187,7 +189,7 @@ func Atomic(ops ...Op) Op {
 			if args > maxScriptArgs {
 				return refuse(op, errAfterScript)
 			}
-			op.request = append(beginScript(op.request[:start], scriptForward, ops[i].key, args), rest...)
+			op.request = append(beginScript(op.request[:start], "eval", scriptForward, ops[i].key, args), rest...)
 		}
 	}
 	op.request = append(op.request, execCommand...)
@@ -246,7 +248,7 @@ func (op *Op) check() (size int, err error) {
 	case op.ttl == 0 && kinds[op.kind].needsTTL:
 		return 0, errZeroTTL
 	case kinds[op.kind].prebuilt:
-		return len(op.key) + len(op.request), nil
+		return len(op.key) + len(op.request) + len(op.source()), nil
 	case max(len(op.key), len(op.value), len(op.old)) > maxArgument:
 		return 0, errTooLarge
 	}

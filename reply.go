@@ -158,37 +158,17 @@ func (r Reply) String() string {
 
 func (r Reply) parts() []Result { return unpack[Result](replyParts, r) }
 
-// A replyArena cuts the replies of one chunk from a few allocations.
-type replyArena struct {
-	items int // in the chunk, which bounds what is worth allocating
-
-	replies []Reply
-	results []Result
-}
-
-// arenaBlock is the most elements in one of an arena's allocations.
-const arenaBlock = 512
-
-// carve returns n elements from *free, which it refills with room for expected.
-func carve[T Reply | Result](free *[]T, n, expected int) []T {
-	if len(*free) < n || *free == nil {
-		*free = make([]T, max(n, min(expected, arenaBlock)))
-	}
-	carved := (*free)[:n:n]
-	*free = (*free)[n:]
-	return carved
-}
-
-// build returns the first reply in values, and the values after it.
-func (a *replyArena) build(values []resp.Value) (Reply, []resp.Value) {
+// buildReply returns the first reply in values, and the values after it. Each list has an
+// allocation of its own: one that was shared would hold the neighbours' values alive.
+func buildReply(values []resp.Value) (Reply, []resp.Value) {
 	first, rest := &values[0], values[1:]
 	if first.Kind != resp.List {
 		return scalar(first), rest
 	}
-	list := carve(&a.replies, int(first.Len), a.items*int(first.Len))
+	list := make([]Reply, first.Len)
 	for i := range list {
 		if rest[0].Kind == resp.List {
-			list[i], rest = a.build(rest)
+			list[i], rest = buildReply(rest)
 		} else {
 			list[i], rest = scalar(&rest[0]), rest[1:]
 		}
@@ -207,7 +187,7 @@ func scalar(v *resp.Value) Reply {
 }
 
 // newParts returns the Reply of an Atomic of n ops, and its parts to fill in.
-func (a *replyArena) newParts(n int) (Reply, []Result) {
-	parts := carve(&a.results, n, a.items*n)
+func newParts(n int) (Reply, []Result) {
+	parts := make([]Result, n)
 	return pack(replyParts, parts), parts
 }

@@ -31,6 +31,9 @@ type Result struct {
 // For any other result it returns nil.
 func (r Result) Parts() []Result { return r.Reply.parts() }
 
+// setText makes r an OK result that has text as its Value and as its Reply.
+func setText(r *Result, text []byte) { r.Status, r.Value, r.Reply = OK, text, pack(replyText, text) }
+
 // Status says what became of an item.
 type Status uint8
 

@@ -209,6 +209,9 @@ func (r *retrier) take(rep *report, s *setback, next step) {
 // fail finishes the item of s. The parts of an Atomic that have no result of their
 // own share its fate.
 func (r *retrier) fail(s *setback, err error) {
+	if s.status() == Unknown {
+		err = unknownOutcome(err, &kinds[r.ledger.items[s.item].kind])
+	}
 	r.ledger.fail(s.item, s.status(), err)
 	result, parts := &r.ledger.results[s.item], s.parts.parts()
 	for p := range parts {
@@ -228,7 +231,7 @@ func (r *retrier) decide(rep *report, s *setback) step {
 		return r.afterRefusal(rep, s)
 	case replicaMiss:
 		return r.standIn(rep, s.item, true)
-	case outdated:
+	case outdated, misspelt:
 		rep.retries++
 		return step{}
 	}
@@ -268,7 +271,7 @@ func (r *retrier) afterRefusal(rep *report, s *setback) step {
 	case code == "CLUSTERDOWN" || code == "READONLY":
 		r.table.RefreshSoon()
 	}
-	return r.retry(rep, s.item, rep.replyError(s.reply))
+	return r.retry(rep, s.item, rep.cause(s))
 }
 
 // hop charges item a redirect. It returns next, unless the item has had too many.

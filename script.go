@@ -1,16 +1,13 @@
 package redisbatch
 
-import (
-	"slices"
+import "github.com/redisbatch/redisbatch/internal/resp"
 
-	"github.com/redisbatch/redisbatch/internal/resp"
-)
-
-// Script runs Lua source with EVAL, with key as KEYS[1] and args, which are as for
+// Script runs Lua source, with key as KEYS[1] and args, which are as for
 // [Command], as ARGV. It is OK with its Reply, or NotFound if the reply is nil. The
 // script must touch no other key: [Eval] takes several.
 //
-// It is a write. A script that raises an error keeps what it wrote before, so its
+// It needs EVAL. If the user may run EVALSHA too, a node is mostly sent the source only
+// once. It is a write. A script that raises an error keeps what it wrote before, so its
 // status is then Unknown.
 func Script(source, key string, args ...any) Op {
 	return newScript(opScript, source, []string{key}, args)
@@ -64,20 +61,80 @@ func newScript(kind opKind, source string, keys []string, args []any) Op {
 	if len(source) > min(maxArgument, maxRequest-size-len(op.key)) || len(more)+len(args) > maxArgs {
 		return refuse(op, errHugeRequest)
 	}
-	if len(more) > 0 {
-		op.extra = &opExtra{moreKeys: slices.Clone(more)}
+	op.extra = &opExtra{source: source, args: len(args)}
+	if size > 0 {
+		op.request = make([]byte, 0, size)
 	}
-
-	name := "eval"
-	if kind == opEvalRO {
-		name = "eval_ro"
-	}
-	request := begin(make([]byte, 0, size+len(source)+48), name, source, 1+len(keys)+len(args))
-	request = resp.AppendInt(request, int64(len(keys)))
-	op.keyAt = int32(len(request))
 	for _, key := range more {
-		request = resp.AppendArg(request, key)
+		op.extra.moreKeys, op.request = append(op.extra.moreKeys, key), resp.AppendArg(op.request, key)
 	}
-	op.request = appendArgs(request, args)
+	op.request = appendArgs(op.request, args)
 	return op
+}
+
+// Our own scripts touch one declared key. They read with MGET, which takes a key of
+// another type for a missing one; catching GET's error would also hide an ACL denial.
+// The conditional ones answer 1 for OK, 0 for NotFound and -1 for Conflict.
+const (
+	scriptRead          = `local v=redis.call('MGET',KEYS[1])[1] `
+	scriptCompare       = scriptRead + `if v~=ARGV[1] then return 0-redis.call('EXISTS',KEYS[1]) end `
+	scriptGetWithTTL    = scriptRead + `if v then return {redis.call('PTTL',KEYS[1]),v} end`
+	scriptPutIfEqual    = scriptCompare + `redis.call('SET',KEYS[1],unpack(ARGV,2)) return 1`
+	scriptDeleteIfEqual = scriptCompare + `return redis.call('UNLINK',KEYS[1])`
+
+	// A large count is read back as a string, because Lua's numbers round it. On Redis 6.2 a
+	// key can expire in the middle of a script, so the TTL is looked at after the increment.
+	scriptIncrement = `local n=redis.call('INCRBY',KEYS[1],ARGV[1]) if n>=2^53 or n<=-2^53 then n=redis.call('GET',KEYS[1]) end ` +
+		`if redis.call('PTTL',KEYS[1])==-1 then redis.call('PEXPIRE',KEYS[1],ARGV[2]) end return n`
+
+	// scriptForward runs the command in ARGV, and reads a large counter back.
+	scriptForward = `local r=redis.call(unpack(ARGV)) if type(r)=='number' and math.abs(r)>=2^53 then ` +
+		`if ARGV[1]=='hincrby' then return redis.call('HGET',KEYS[1],ARGV[3]) end ` +
+		`if ARGV[1]:find('^[id][ne]cr') then return redis.call('GET',KEYS[1]) end end return r`
+)
+
+// source returns the Lua that op runs, or "" if it is of a kind that has none.
+func (op *Op) source() string {
+	switch op.kind {
+	case opGetWithTTL:
+		return scriptGetWithTTL
+	case opPutIfEqual:
+		return scriptPutIfEqual
+	case opDeleteIfEqual:
+		return scriptDeleteIfEqual
+	case opIncrement:
+		return scriptIncrement
+	case opScript, opEval, opEvalRO:
+		return op.extra.source
+	}
+	return ""
+}
+
+func encodeScript(request []byte, op Op) []byte {
+	return appendScript(request, &op, "eval", op.source())
+}
+
+// appendScript appends op as EVAL with the script's text, or as EVALSHA with its digest.
+func appendScript(request []byte, op *Op, name, script string) []byte {
+	switch op.kind {
+	case opGetWithTTL:
+		return beginScript(request, name, script, op.key, 0)
+	case opPutIfEqual:
+		request = beginScript(request, name, script, op.key, 2+expiryArgs(op.ttl))
+		return appendExpiry(resp.AppendArg(resp.AppendArg(request, op.old), op.value), op.ttl)
+	case opDeleteIfEqual:
+		return resp.AppendArg(beginScript(request, name, script, op.key, 1), op.old)
+	case opIncrement:
+		return appendTTL(resp.AppendInt(beginScript(request, name, script, op.key, 2), op.by), op.ttl)
+	case opEvalRO:
+		name += "_ro"
+	}
+	keys := 1 + len(op.extra.moreKeys)
+	request = resp.AppendInt(begin(request, name, script, 1+keys+op.extra.args), int64(keys))
+	return append(resp.AppendArg(request, op.key), op.request...)
+}
+
+// beginScript appends the start of a script on one key that has n args.
+func beginScript(request []byte, name, script, key string, n int) []byte {
+	return resp.AppendArg(resp.AppendArg(begin(request, name, script, 2+n), "1"), key)
 }

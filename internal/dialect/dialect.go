@@ -20,15 +20,15 @@ import (
 // can be joined with |.
 type Feature uint8
 
-// The features.
+// The features. Of two that can do one job, the later is the cheaper.
 const (
-	EvalSHA   Feature = 1 << iota
-	EvalSHARO         // Redis 7.0
-	Multi             // MULTI and EXEC around reads
-	SetIfEq           // Redis 8.4, Valkey 8.1
-	DelEx             // Redis 8.4; inside MULTI
-	DelIfEq           // Valkey 9.0; inside MULTI
-	IncrEx            // Redis 8.8
+	EvalSHA Feature = 1 << iota
+	EvalSHARO
+	Multi   // MULTI and EXEC around reads
+	SetIfEq // SET with IFEQ and GET
+	DelEx   // Redis's conditional delete, inside MULTI
+	DelIfEq // Valkey's, likewise
+	IncrEx
 )
 
 // retestAfter is how long a feature counts as lacking. Servers get upgraded, but
@@ -41,8 +41,8 @@ type Dialect struct {
 	offered, lacking Feature
 	retestAt         time.Time // when lacking is forgotten
 
-	digests     map[string]string // by source, for the scripts that the node has been sent
-	sourceBytes int               // of the keys of digests
+	scripts     map[string]Script // by source, those that the node has been sent
+	scriptBytes int
 }
 
 // Known returns the features that the node offers, and those that need a probe.
@@ -55,12 +55,32 @@ func (d *Dialect) Known() (offered, untested Feature) {
 	return d.offered, ^(d.offered | d.lacking)
 }
 
-// Forget has f, which the node has refused, probed again before it is used.
-func (d *Dialect) Forget(f Feature) {
+// Refused reports whether an error reply to a use of f proves that nothing ran, and
+// that EVAL might fare better. If the node no longer offers f, it is probed again.
+func (d *Dialect) Refused(f Feature, reply string) bool {
+	code := errorreply.Code(reply)
+	if f&(EvalSHA|EvalSHARO) != 0 {
+		if isNoScript(reply) {
+			return true
+		}
+		// A script can return any error, so only a server's own words count.
+		if !errorreply.ScriptNotRun(reply) || !strings.Contains(reply, "evalsha") {
+			return false
+		}
+	} else if code == "OOM" || code == "NOREPLICAS" || code == "MISCONF" || code == "NOPERM" && aboutKey(reply) {
+		return true // a script is refused only when it comes to write, and may have other permissions
+	}
+	if code != "NOPERM" && !strings.HasPrefix(reply, "ERR unknown command") && !strings.HasPrefix(reply, "ERR syntax error") {
+		return false
+	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.offered &^= f
+	return true
 }
+
+// aboutKey reports whether a NOPERM is for a key, and not for a command.
+func aboutKey(reply string) bool { return strings.Contains(reply, " key") }
 
 // AppendProbe appends the probe of f for key, and returns how many commands it has.
 func AppendProbe(request []byte, f Feature, key string) (_ []byte, commands int) {
@@ -95,7 +115,7 @@ func (d *Dialect) Learn(f Feature, reply resp.Value) {
 	switch code := errorreply.Code(text); {
 	case reply.Kind != resp.Error:
 		offered = reply.Kind == resp.List && f&(Multi|DelEx|DelIfEq) != 0
-	case errorreply.Transient(text), code == "NOAUTH", code == "WRONGTYPE", code == "NOPERM" && strings.Contains(text, " key"):
+	case errorreply.Transient(text), code == "NOAUTH", code == "WRONGTYPE", code == "NOPERM" && aboutKey(text):
 		return // this is about the key or the moment, so the next op tries again
 	case f&(EvalSHA|EvalSHARO) != 0:
 		offered = code == "NOSCRIPT"

@@ -33,6 +33,11 @@ func split(reply string) (code, detail string) {
 	return code, detail
 }
 
+var redirect = regexp.MustCompile(`^(?:MOVED|ASK) \d+ \S*:\d+$`)
+
+// IsRedirect reports whether reply is a MOVED or ASK with a slot and an address, and no more.
+func IsRedirect(reply string) bool { return redirect.MatchString(reply) }
+
 // Transient reports whether the same command might succeed later.
 func Transient(reply string) bool {
 	switch code, detail := split(reply); code {

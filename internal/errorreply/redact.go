@@ -12,8 +12,8 @@ import (
 )
 
 const (
-	// maxText is the most that is kept of an error's text, and that is looked at of a secret.
-	maxText = 4 << 10
+	// MaxText is the most that is kept of an error's text, and that is looked at of a secret.
+	MaxText = 4 << 10
 
 	// A text that has runLength bytes in a row in common with a secret loses them. That
 	// also catches a secret that the server has cut short, or that a script has taken apart.
@@ -41,14 +41,7 @@ var quotation = regexp.MustCompile("(?s)\\B(?:'.*?(?:'+\\B|$)|\".*?(?:\"\\B|$)|`
 
 // New turns an error reply into go-redis's own error type, which helpers such as
 // redis.IsOOMError recognise. The text is redacted as by [Redact].
-func New(reply string, secrets ...string) error {
-	for _, start := range []string{"ERR Unsupported option", "ERR invalid longitude,latitude pair"} { // these repeat args
-		if at := strings.Index(reply, start); at >= 0 {
-			reply = reply[:at+len(start)] + " ..."
-		}
-	}
-	return Verbatim(Redact(reply, "", secrets))
-}
+func New(reply string, secrets ...string) error { return Verbatim(Redact(reply, "", secrets)) }
 
 // Verbatim is [New] for a reply that is already redacted.
 func Verbatim(reply string) error {
@@ -79,8 +72,8 @@ func Scrub(err error, passwords ...string) error {
 // Any other quotation goes too, since it may be stored data, unless it comes from
 // source, the script that was run. That is how Lua names a variable.
 func Redact(reply, source string, secrets []string) string {
-	if len(reply) > maxText {
-		reply = reply[:maxText] + "..."
+	if len(reply) > MaxText {
+		reply = reply[:MaxText] + "..."
 	}
 	hidden := findSecrets(fold(nil, reply), secrets)
 	if strings.ContainsAny(reply, "'\"`") {
@@ -124,7 +117,7 @@ func findSecrets(text []byte, secrets []string) []bool {
 	hidden, runs := make([]bool, len(text)), map[uint64]bool{}
 	var folded []byte
 	for _, secret := range secrets {
-		folded = fold(folded[:0], secret[:min(len(secret), maxText)])
+		folded = fold(folded[:0], secret[:min(len(secret), MaxText)])
 		if len(folded) > 1 && len(folded) < runLength {
 			findShort(text, folded, hidden)
 		}

@@ -34,7 +34,7 @@ func TestRedact(t *testing.T) {
 		{`ERR it holds "stored data"`, nil, `ERR it holds "***"`},
 		{"ERR it holds 'o'", []string{"o"}, "ERR it holds '***'"},
 		{"CROSSSLOT Keys differ (first-key='it's')", nil, "CROSSSLOT Keys differ (first-key='***')"},
-		{"ERR " + strings.Repeat("x", 2*maxText), nil, "ERR " + strings.Repeat("x", maxText-4) + "..."},
+		{"ERR " + strings.Repeat("x", 2*MaxText), nil, "ERR " + strings.Repeat("x", MaxText-4) + "..."},
 
 		{indexNil, []string{"1", "a", "", "value", "nil", "index", "ERR", "dex"}, indexNil},
 		{"ERR user_script:120: out of stock", []string{"120", "to", "out!"}, "ERR user_script:120: out of stock"},

@@ -52,7 +52,7 @@ func appendHeader(request []byte, marker byte, n int) []byte {
 
 // CutArray returns the number of args of the first command in request, which
 // this package has built, and what follows the header.
-func CutArray(request string) (n int, rest string) {
+func CutArray[T string | []byte](request T) (n int, rest T) {
 	end := 1
 	for ; request[end] != '\r'; end++ {
 		n = n*10 + int(request[end]-'0')
@@ -61,7 +61,7 @@ func CutArray(request string) (n int, rest string) {
 }
 
 // CutArg returns the arg that request starts with, and what follows it.
-func CutArg(request string) (arg, rest string) {
+func CutArg[T string | []byte](request T) (arg, rest T) {
 	size, rest := CutArray(request)
 	return rest[:size], rest[size+len("\r\n"):]
 }

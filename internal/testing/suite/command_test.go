@@ -233,7 +233,7 @@ func TestACounterWhoseReplyIsCutIsUnknownAndCountsOnce(t *testing.T) {
 			f.net.CutAfterRead(addr, 0)
 			results, err := f.Do(t.Context(), []redisbatch.Op{op})
 			requireAll(t, redisbatch.Unknown, results)
-			assert.True(t, redisbatch.Retryable(err), err)
+			assert.False(t, redisbatch.Retryable(err), err)
 			assert.Empty(t, results[0].Parts())
 			assert.Equal(t, "1", f.rdb.Get(t.Context(), op.Key()).Val(), op.Name())
 		}
@@ -244,7 +244,7 @@ func TestAReadOnlyCommandWhoseReplyIsCutIsSentAgain(t *testing.T) {
 	eachCluster(t, func(t *testing.T, way rig.Way, cluster rig.Cluster) {
 		f := newFaultyFixture(t, way, cluster, &redisbatch.Options{RetryBackoff: time.Millisecond})
 		addr := f.addr(cluster.NodeOf("t"))
-		for n, op := range []redisbatch.Op{redisbatch.Command("STRLEN", "t"), redisbatch.Exists("t")} {
+		for n, op := range []redisbatch.Op{redisbatch.Command("STRLEN", "t"), redisbatch.Exists("t"), redisbatch.Command("TOUCH", "t")} {
 			f.store("t")
 			f.net.CutAfterRead(addr, 1)
 			requireAll(t, redisbatch.OK, f.do(op))

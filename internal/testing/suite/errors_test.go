@@ -23,8 +23,8 @@ func TestServerErrorsHoldNoKeyOrValue(t *testing.T) {
 			"NOPERM User app has no permissions to run the 'eval' command":       "NOPERM User app has no permissions to run the 'eval' command",
 			"NOPERM User app has no permissions to access the 'secret' key":      "NOPERM User app has no permissions to access the '***' key",
 			"NOPERM no access to 'run the 'secret'' key":                         "NOPERM no access to '***' key",
-			"ERR Unsupported option secret":                                      "ERR Unsupported option ...",
-			"ERR invalid longitude,latitude pair 213.500000,52.500000":           "ERR invalid longitude,latitude pair ...",
+			"ERR Unsupported option secret":                                      "ERR Unsupported option ***",
+			"ERR member SECRET does not exist":                                   "ERR member *** does not exist",
 			"READONLY You can't write against a read only replica.":              "READONLY You can't write against a read only replica.",
 		} {
 			f := newSingleFixture(t, way, startScripted(t, always("-"+reply+"\r\n")).addr, &redisbatch.Options{MaxAttempts: 1})
@@ -39,12 +39,14 @@ func TestServerErrorsHoldNoKeyOrValue(t *testing.T) {
 
 func TestABatchErrorKeepsOneCauseOfEachKind(t *testing.T) {
 	eachWayInBubble(t, func(t *testing.T, way rig.Way) {
-		server := startScripted(t, func(args []string) string { return "-" + args[1] + "\r\n" }) // the key is the error
+		replies := map[string]string{} // by key
+		server := startScripted(t, func(args []string) string { return "-" + replies[args[1]] + "\r\n" })
 		f := newSingleFixture(t, way, server.addr, &redisbatch.Options{MaxAttempts: 1})
-		refuse := func(replies ...string) *redisbatch.BatchError {
+		refuse := func(texts ...string) *redisbatch.BatchError {
 			ops := []redisbatch.Op{{}}
-			for _, reply := range replies {
-				ops = append(ops, redisbatch.PutIfAbsent(reply, nil, 0))
+			for i, key := range keysOf("key:", len(texts)) {
+				replies[key] = texts[i]
+				ops = append(ops, redisbatch.PutIfAbsent(key, nil, 0))
 			}
 			_, err := f.Do(t.Context(), ops)
 			var batchErr *redisbatch.BatchError

@@ -22,6 +22,14 @@ import (
 	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
 
+// withoutReplies makes results comparable with literals.
+func withoutReplies(results []redisbatch.Result) []redisbatch.Result {
+	for i := range results {
+		results[i].Reply = redisbatch.Reply{}
+	}
+	return results
+}
+
 func TestOnlyRepliesThatArrivedWholeCount(t *testing.T) {
 	eachWayInBubble(t, func(t *testing.T, way rig.Way) {
 		cluster := rig.Fake(t, 1)
@@ -41,12 +49,12 @@ func TestOnlyRepliesThatArrivedWholeCount(t *testing.T) {
 				offset += 480 // most of the long value
 			}
 			f.net.Heal(f.addr(0))
-			require.Equal(t, want, f.do(ops...))
+			require.Equal(t, want, withoutReplies(f.do(ops...)))
 			f.awaitIdle()
 			f.net.CutAfterRead(f.addr(0), offset)
 			results, _ := f.Do(t.Context(), ops)
 			answered := 0
-			for i, result := range results {
+			for i, result := range withoutReplies(results) {
 				if result.Status != lost[i] {
 					require.Equal(t, want[i], result, "item %d, cut at %d", i, offset)
 					answered++

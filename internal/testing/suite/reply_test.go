@@ -144,6 +144,29 @@ func TestAnErrorInsideAListIsNotData(t *testing.T) {
 	})
 }
 
+func TestValueAndReplyMirrorEachOther(t *testing.T) {
+	virtual(t, func(t *testing.T, f *fixture) {
+		f.do(redisbatch.Put("key", []byte("41"), 0), redisbatch.Put("empty", nil, 0))
+		many, err := f.GetMany(t.Context(), []string{"key", "key"})
+		require.NoError(t, err)
+		results := f.do(redisbatch.Get("key"), redisbatch.GetWithTTL("key"), redisbatch.GetAndExpire("key", time.Hour), redisbatch.Command("GET", "key"),
+			redisbatch.Increment("a", 41, 0), redisbatch.Increment("b", 41, time.Hour), redisbatch.Command("INCRBY", "c", 41), redisbatch.Script("return 41", "d"))
+		for i, result := range slices.Concat(results, many, f.do(redisbatch.Atomic(redisbatch.Get("key")))[0].Parts()) {
+			n, err := result.Reply.Int()
+			require.NoError(t, err, i)
+			assert.EqualValues(t, 41, n, i)
+			assert.Equal(t, "41", string(result.Value), i)
+		}
+		assert.Equal(t, "{[52 49] 0s <nil> OK 41}", fmt.Sprint(many[0]))
+
+		results = f.do(redisbatch.Get("empty"), redisbatch.Get("missing"), redisbatch.Command("SET", "e", 1), redisbatch.Command("HGETALL", "missing"))
+		for i, want := range [][]byte{{}, nil, []byte("OK"), nil} {
+			assert.Equal(t, want, results[i].Value, i)
+			assert.Equal(t, want, results[i].Reply.Bytes(), i)
+		}
+	})
+}
+
 func TestAStatusIsLoggedByName(t *testing.T) {
 	text, err := json.Marshal(map[redisbatch.Status]redisbatch.Status{redisbatch.NotFound: redisbatch.Unknown})
 	require.NoError(t, err)
@@ -177,4 +200,18 @@ func TestAKeptValueHoldsLittleElseAlive(t *testing.T) {
 		assert.LessOrEqual(t, (with-heap())/calls, max(16*size, 1024)+256, "for %d bytes, and some noise", size)
 		runtime.KeepAlive(kept)
 	}
+
+	var rows []redisbatch.Op
+	for i, key := range keysOf("{t}row", batch) {
+		f.do(redisbatch.Command("HSET", key, "field", make([]byte, 1+2000*min(i, 1))))
+		rows = append(rows, redisbatch.Command("HVALS", key))
+	}
+	kept := make([]redisbatch.Reply, calls)
+	for i := range kept {
+		kept[i] = f.do(rows...)[0].Reply
+	}
+	with := heap()
+	clear(kept)
+	assert.LessOrEqual(t, (with-heap())/calls, 1024+256, "for a list of one byte, beside larger ones")
+	runtime.KeepAlive(kept)
 }
