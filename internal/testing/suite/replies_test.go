@@ -111,7 +111,7 @@ func TestAMalformedReplyIsAnErrorQuicklyAndInLittleMemory(t *testing.T) {
 					if slices.Contains(args, "bad") {
 						return c.reply
 					}
-					return proto.String(args[1])
+					return proto.String(args[len(args)-1])
 				}).addr, &redisbatch.Options{RetryBackoff: time.Millisecond})
 				var before, after runtime.MemStats
 				runtime.ReadMemStats(&before)
