@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"maps"
 	"math"
+	"runtime"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -416,31 +417,70 @@ func TestInvalidateIsSentEvenIfItsContextHasEnded(t *testing.T) {
 	})
 }
 
-func TestPanicsOnTheCachesGoroutinesDoNotEndTheProcess(t *testing.T) {
-	each(t, func(t *testing.T, w *world) {
-		var panics atomic.Int64
-		explode := func() {
-			panics.Add(1)
-			panic("oh no")
-		}
-		c := w.cache(pickyCodec, func(cfg *config) {
-			cfg.OnError = func(context.Context, error) { explode() }
-			cfg.OnLoad = func(context.Context, LoadInfo) { explode() }
-			cfg.TTLOf = func(string, string) time.Duration { explode(); return 0 }
-		})
-		assert.Equal(t, valuesOf("bad", "a"), w.get(c, "bad", "a"))
-		assert.EqualValues(t, 5, panics.Load(), "OnLoad, TTLOf, and OnError for those and the codec")
+func TestUserCodeThatPanicsOrExitsOnTheCachesGoroutinesStrandsNobody(t *testing.T) {
+	for text, crash := range map[string]func(){"oh no": func() { panic("oh no") }, "exited": runtime.Goexit} {
+		t.Run(text, func(t *testing.T) { each(t, func(t *testing.T, w *world) { testCrashes(t, w, text, crash) }) })
+	}
+}
 
-		var calls atomic.Int64
-		c = w.cacheOn(w.hooked(redisbatch.Hooks{CallEnd: func(context.Context, redisbatch.CallEndInfo) {
-			if n := calls.Add(1); n == 2 || n == 3 { // the lease and the fill
-				explode()
-			}
-		}}))
-		assert.Equal(t, valuesOf("b"), w.get(c, "b"))
-		assert.ErrorContains(t, errors.Join(w.absorbedErrors()...), "oh no")
-		assert.Empty(t, w.stored("b"))
+// crashing is String, except that it crashes at encoding what has "crash" in it.
+type crashing struct {
+	String
+	crash func()
+}
+
+func (c crashing) Marshal(v string) ([]byte, error) {
+	if strings.Contains(v, "crash") {
+		c.crash()
+	}
+	return []byte(v), nil
+}
+
+func testCrashes(t *testing.T, w *world, text string, crash func()) {
+	var crashes atomic.Int64
+	explode := func() {
+		crashes.Add(1)
+		crash()
+	}
+	c := w.cache(pickyCodec, func(cfg *config) {
+		cfg.OnError = func(context.Context, error) { explode() }
+		cfg.OnLoad = func(context.Context, LoadInfo) { explode() }
+		cfg.TTLOf = func(string, string) time.Duration { explode(); return 0 }
 	})
+	for round := range 3 {
+		assert.Equal(t, valuesOf("bad", "a"), w.get(c, "bad", "a"))
+		assert.EqualValues(t, 5*(round+1), crashes.Load(), "OnLoad, TTLOf, and OnError for those and the codec")
+		assert.Empty(t, w.stored("a"))
+	}
+
+	c = w.cache(func(cfg *config) { cfg.Codec = crashing{crash: crash} })
+	assert.Equal(t, valuesOf("c", "crash", "d"), w.get(c, "c", "crash", "d"))
+	assert.Equal(t, []string{valueOf("c"), "", valueOf("d")}, []string{w.stored("c"), w.stored("crash"), w.stored("d")})
+	require.Len(t, w.absorbedErrors(), 1)
+	assert.ErrorContains(t, w.absorbedErrors()[0], text)
+
+	// TTLOf also runs to find the age of a value that has no stamp.
+	c = w.cache(refreshAfter(time.Minute), func(cfg *config) {
+		cfg.TTLOf = func(_, value string) time.Duration {
+			if value == "old" {
+				crash()
+			}
+			return 0
+		}
+	})
+	require.NoError(t, w.rdb.Set(t.Context(), "aged", "old", time.Hour).Err())
+	w.await(func() bool { return w.get(c, "aged")["aged"] == valueOf("aged") })
+
+	var calls atomic.Int64
+	before := len(w.absorbedErrors())
+	c = w.cacheOn(w.hooked(redisbatch.Hooks{CallEnd: func(context.Context, redisbatch.CallEndInfo) {
+		if n := calls.Add(1); n == 2 || n == 3 { // the lease and the fill
+			crash()
+		}
+	}}))
+	assert.Equal(t, valuesOf("b"), w.get(c, "b"))
+	assert.ErrorContains(t, errors.Join(w.absorbedErrors()[before:]...), text)
+	assert.Empty(t, w.stored("b"))
 }
 
 const releasedACL = "on >password ~app:* +get +mget +set +mset +unlink +pexpire +eval +pttl +exists +asking +cluster|slots"

@@ -25,15 +25,27 @@
 //     that the waiter's own Load holds.
 //  8. A reload never costs the value that is there. Readers keep hitting during
 //     a [Cache.Refresh], and after one that failed.
-//  9. With no RedisTimeout, a step ends because a node is silent, not because a
-//     batch is large. Repeated keys cost nothing.
+//  9. With no RedisTimeout, the cache gives up on a node because it is silent, not
+//     because a batch is large. Repeated keys cost nothing.
 //  10. With [Config.Local], a Cache sees its own writes and invalidations at
 //     once, and others' within about a round trip. An entry is served from
 //     memory only while its node has been heard from in the last second. So in
 //     another Cache with Local, promise 3 holds from then on, not at once.
+//  11. A hit gives what Load gave. With the default codec, a value comes back
+//     unaltered, or else is not cached and OnError says why. [New] refuses a type
+//     of which JSON would drop a field, and an entry in which a field has another
+//     name is a miss.
+//  12. A Load gets only keys that the call whose context it carries asked for.
+//  13. [Cache.Close] leaves nothing behind: no lease, no reload, no goroutine.
 //
-// Promise 3 needs reads to go to primaries, so give the cache a Client without
-// ReadFromReplicas. A failover can lose an Invalidate, as it can any write.
+// Promise 3 holds on any Client, as the cache reads from primaries. But a failover
+// can lose an Invalidate, as it can any write.
+//
+// Promise 11 does not count these as alterations: a nil slice or map for an empty
+// one, a float64 for a number up to 2^53 in an interface, a time's location, the
+// spelling of a json.RawMessage, and fields tagged `json:"-"`. A type with JSON or
+// text methods is compared by its Equal method if it has one, and its unexported
+// fields by their encoding.
 //
 // # Leases
 //

@@ -66,6 +66,7 @@ func ExampleNew() {
 		Codec: cache.String{},
 	})
 	check(err)
+	defer names.Close()
 	check(names.PutMany(context.Background(), map[int]string{1: "one"}))
 	fmt.Println(names.GetMany(context.Background(), []int{1, 2}))
 	// Output: map[1:one] <nil>
@@ -75,6 +76,7 @@ func ExampleCache_GetMany() {
 	client, stop := start()
 	defer stop()
 	prices := newPrices(client, map[int]float64{1: 9.5, 2: 20})
+	defer prices.Close()
 
 	fmt.Println(prices.GetMany(context.Background(), []int{1, 3}))
 	fmt.Println(prices.GetMany(context.Background(), []int{1, 2}))
@@ -90,6 +92,7 @@ func ExampleCache_Invalidate() {
 	defer stop()
 	ctx, table := context.Background(), map[int]float64{1: 9.5}
 	prices := newPrices(client, table)
+	defer prices.Close()
 	fmt.Println(prices.Get(ctx, 1))
 
 	table[1] = 12 // first the source, then the cache
@@ -106,6 +109,7 @@ func ExampleCache_Refresh() {
 	client, stop := start()
 	defer stop()
 	prices := newPrices(client, map[int]float64{1: 9.5, 2: 20})
+	defer prices.Close()
 
 	check(prices.Refresh(context.Background(), []int{1, 2}))
 	fmt.Println(prices.Get(context.Background(), 2))
@@ -118,6 +122,7 @@ func ExampleKeyErrors() {
 	client, stop := start()
 	defer stop()
 	prices := newPrices(client, map[int]float64{1: 9.5})
+	defer prices.Close()
 
 	values, err := prices.GetMany(context.Background(), []int{1, -1})
 	if failed, ok := errors.AsType[cache.KeyErrors[int]](err); ok {

@@ -105,6 +105,16 @@ func TestLocalHitsDoNotReachRedis(t *testing.T) {
 	})
 }
 
+func TestAPrefixThatMatchesNoNameIsReportedOnce(t *testing.T) {
+	eachLocal(t, func(t *testing.T, w *world) {
+		c := w.cache(withLocal, func(cfg *config) { cfg.Local.Prefix = "user:" })
+		w.get(c)
+		together(10, func(i int) { w.get(c, "{user:1}"+strconv.Itoa(i)) })
+		require.Len(t, w.absorbedErrors(), 1)
+		assert.ErrorContains(t, w.absorbedErrors()[0], "Local.Prefix")
+	})
+}
+
 func TestEachCallerGetsItsOwnLocalValue(t *testing.T) {
 	eachLocal(t, func(t *testing.T, w *world) {
 		c := newCache(w, w.client(), Config[string, []byte]{Key: strings.Clone, TTL: time.Hour, Codec: Bytes{}, Local: &LocalConfig{MaxBytes: 1 << 20}})

@@ -5,13 +5,13 @@ import (
 	"flag"
 	"fmt"
 	"math"
+	"runtime/debug"
 	"slices"
 	"sync"
 	"testing"
 	"time"
 
 	"github.com/redis/go-redis/v9"
-	"github.com/redis/go-redis/v9/maintnotifications"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -25,6 +25,7 @@ import (
 func TestMain(m *testing.M) {
 	// The parallel tests mostly wait for real servers. Package testing has defined the flag.
 	_ = flag.Set("test.parallel", "4")
+	debug.SetGCPercent(400) // the in-process cluster makes much garbage for each script
 	rig.Main(m)
 }
 
@@ -106,10 +107,6 @@ func (w *world) hooked(hooks redisbatch.Hooks, tweaks ...func(*redis.ClusterOpti
 	if w.real {
 		tweaks = append(tweaks, rig.Unhurried)
 	}
-	tweaks = append(tweaks, func(o *redis.ClusterOptions) {
-		// go-redis asks for these with a lock held, which would stop the virtual clock on a slow link.
-		o.MaintNotificationsConfig = &maintnotifications.Config{Mode: maintnotifications.ModeDisabled}
-	})
 	return w.way.On(w.t, w.cluster, &redisbatch.Options{Hooks: hooks}, tweaks...).Client
 }
 
@@ -143,11 +140,7 @@ func (w *world) cache(tweaks ...func(*config)) *Cache[string, string] {
 func (w *world) cacheOn(client *redisbatch.Client, tweaks ...func(*config)) *Cache[string, string] {
 	cfg := config{
 		Key: func(key string) string { return key }, TTL: time.Hour, Codec: String{}, Load: w.load,
-		OnError: func(_ context.Context, err error) {
-			w.mu.Lock()
-			defer w.mu.Unlock()
-			w.absorbed = append(w.absorbed, err)
-		},
+		OnError: w.absorb,
 	}
 	for _, tweak := range tweaks {
 		tweak(&cfg)
@@ -198,6 +191,12 @@ func (w *world) takeLoads() [][]string {
 	loads := w.loads
 	w.loads = nil
 	return loads
+}
+
+func (w *world) absorb(_ context.Context, err error) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.absorbed = append(w.absorbed, err)
 }
 
 func (w *world) absorbedErrors() []error {

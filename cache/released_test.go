@@ -16,13 +16,14 @@ import (
 	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
 
-const releaseCommit = "9463b22"
+// These are the releases that introduced each format of entries.
+const formatOne, formatTwo = "9463b22", "18e55d5"
 
-// buildReleased builds testdata/released against the first release.
-func buildReleased(t *testing.T) (binary string) {
-	archive, err := exec.Command("git", "-C", "..", "archive", "--format=zip", releaseCommit).Output()
+// buildReleased builds testdata/released against a release.
+func buildReleased(t *testing.T, commit string) (binary string) {
+	archive, err := exec.Command("git", "-C", "..", "archive", "--format=zip", commit).Output()
 	if err != nil && os.Getenv("CI") != "true" {
-		t.Skip("it needs a git clone with the first release in it: ", err)
+		t.Skip("it needs a git clone with the release in it: ", err)
 	}
 	require.NoError(t, err)
 	files, err := zip.NewReader(bytes.NewReader(archive), int64(len(archive)))
@@ -38,14 +39,14 @@ func buildReleased(t *testing.T) (binary string) {
 		require.NoError(t, os.WriteFile(filepath.Join(dir, name), data, 0o600))
 	}
 	binary = filepath.Join(dir, "released.exe")
-	build := exec.Command("go", "build", "-o", binary, "./released")
+	build := exec.Command("go", "build", "-ldflags=-s -w", "-o", binary, "./released")
 	build.Dir = dir
 	output, err := build.CombinedOutput()
 	require.NoError(t, err, "%s", output)
 	return binary
 }
 
-// A released is a running process of the first release. See its source for the messages.
+// A released is a running process of an earlier release. See its source for the messages.
 type released struct {
 	w   *world
 	in  *json.Encoder
@@ -97,69 +98,88 @@ func (p *released) call(op string, duringLoad func(), keys ...string) map[string
 
 func TestAReleasedProcessSharesKeysWithANewOne(t *testing.T) {
 	if testing.Short() {
-		t.Skip("it builds a program")
+		t.Skip("it builds programs")
 	}
-	binary := buildReleased(t)
-	t.Run("real", func(t *testing.T) {
-		w := newWorld(t, rig.Open, rig.SharedReal(t))
-		old := w.startReleased(binary)
-		keepAbsences := func(cfg *config) { cfg.NotFoundTTL = time.Hour }
-		c, stamping := w.cache(keepAbsences), w.cache(keepAbsences, refreshAfter(time.Minute))
-		keys, rows := []string{"plain", "escaped", "absent"}, map[string]string{"plain": valueOf("plain"), "escaped": goldenStamp}
-		w.write("escaped", goldenStamp)
-		w.write("absent", "")
-		loads := func() int { return len(w.takeLoads()) }
+	t.Parallel()
+	for _, commit := range []string{formatOne, formatTwo} {
+		t.Run(commit, func(t *testing.T) { testMixedFleet(t, newWorld(t, rig.Open, rig.SharedReal(t)), commit) })
+	}
+}
 
-		// With the released options, each reads what the other stored.
-		old.call("get", nil, keys...)
-		assert.Equal(t, rows, w.get(c, keys...))
-		assert.Equal(t, rows, w.get(stamping, keys...))
-		require.NoError(t, c.Refresh(t.Context(), keys))
+func testMixedFleet(t *testing.T, w *world, commit string) {
+	old := w.startReleased(buildReleased(t, commit))
+	keepAbsences := func(cfg *config) { cfg.NotFoundTTL = time.Hour }
+	c, stamping := w.cache(keepAbsences), w.cache(keepAbsences, refreshAfter(time.Minute))
+	keys, rows := []string{"plain", "escaped", "absent"}, map[string]string{"plain": valueOf("plain"), "escaped": goldenStamp}
+	w.write("escaped", goldenStamp)
+	w.write("absent", "")
+	loads := func() int { return len(w.takeLoads()) }
+
+	// With the released options, each reads what the other stored.
+	old.call("get", nil, keys...)
+	assert.Equal(t, rows, w.get(c, keys...))
+	assert.Equal(t, rows, w.get(stamping, keys...))
+	require.NoError(t, c.Refresh(t.Context(), keys))
+	assert.Equal(t, rows, old.call("get", nil, keys...))
+	assert.Equal(t, 2, loads())
+
+	// A stamped entry is one miss for a process of the first format, and then both hit.
+	require.NoError(t, stamping.Refresh(t.Context(), keys))
+	for range 3 {
 		assert.Equal(t, rows, old.call("get", nil, keys...))
-		assert.Equal(t, 2, loads())
+		assert.Equal(t, rows, w.get(stamping, keys...))
+		time.Sleep(20 * time.Millisecond)
+	}
+	assert.Equal(t, map[string]int{formatOne: 2, formatTwo: 1}[commit], loads())
 
-		// A stamped entry is one miss for the released process, and then both hit.
-		require.NoError(t, stamping.Refresh(t.Context(), keys))
-		for range 3 {
-			assert.Equal(t, rows, old.call("get", nil, keys...))
-			assert.Equal(t, rows, w.get(stamping, keys...))
-			time.Sleep(20 * time.Millisecond)
+	if commit == formatTwo { // its stamps are read, and so is the value inside the lease of its reload
+		w.write("plain", "reloaded")
+		old.call("refresh", func() { assert.Equal(t, rows, w.get(c, keys...)) }, keys...)
+		assert.Equal(t, stampPrefix, w.stored("plain")[:len(stampPrefix)])
+		rows["plain"] = "reloaded"
+		assert.Equal(t, rows, w.get(c, keys...))
+		old.call("refresh", func() { require.NoError(t, c.Invalidate(t.Context(), "plain")) }, "plain")
+		assert.Empty(t, w.stored("plain"))
+		assert.Equal(t, 2, loads())
+	}
+
+	// The new process waits on the released one's lease, and can cancel it.
+	var waiter <-chan answer
+	old.call("get", func() {
+		waiter = start(t.Context(), c, "a")
+		w.await(func() bool { return c.Stats().Waits == 1 })
+	}, "a")
+	assert.Equal(t, answer{values: valuesOf("a")}, <-waiter)
+	old.call("get", func() { require.NoError(t, c.Invalidate(t.Context(), "b")) }, "b")
+	assert.Empty(t, w.stored("b"))
+	assert.Equal(t, 2, loads())
+
+	// The released process waits on a new one's lease.
+	s := w.stall()
+	holder := start(t.Context(), w.cache(loading(s.load)), "c")
+	<-s.reached
+	time.AfterFunc(100*time.Millisecond, s.resume)
+	assert.Equal(t, valuesOf("c"), old.call("get", nil, "c"))
+	require.NoError(t, (<-holder).err)
+	assert.Equal(t, 1, loads())
+
+	// Its Invalidate cancels a new process's load and reload. With the first format it
+	// takes the lease of a reload for a miss, which cancels that too.
+	for _, tc := range [][2]string{{"invalidate", "cold"}, {"invalidate", "c"}, {"get", "c"}} {
+		op, key := tc[0], tc[1]
+		if op == "get" && commit != formatOne {
+			continue
 		}
-		assert.Equal(t, 2, loads())
-
-		// The new process waits on the released one's lease, and can cancel it.
-		var waiter <-chan answer
-		old.call("get", func() {
-			waiter = start(t.Context(), c, "a")
-			w.await(func() bool { return c.Stats().Waits == 1 })
-		}, "a")
-		assert.Equal(t, answer{values: valuesOf("a")}, <-waiter)
-		old.call("get", func() { require.NoError(t, c.Invalidate(t.Context(), "b")) }, "b")
-		assert.Empty(t, w.stored("b"))
-		assert.Equal(t, 2, loads())
-
-		// The released process waits on a new one's lease.
-		s := w.stall()
-		holder := start(t.Context(), w.cache(loading(s.load)), "c")
+		s, done := w.stall(), make(chan error)
+		reloading := w.cache(loading(s.load))
+		w.write(key, "stale")
+		go func() { done <- reloading.Refresh(t.Context(), []string{key}) }()
 		<-s.reached
-		time.AfterFunc(100*time.Millisecond, s.resume)
-		assert.Equal(t, valuesOf("c"), old.call("get", nil, "c"))
-		require.NoError(t, (<-holder).err)
-		assert.Equal(t, 1, loads())
-
-		// It takes a reload's lease for a miss, and its Invalidate cancels the reload.
-		for _, op := range []string{"get", "invalidate"} {
-			s, done := w.stall(), make(chan error)
-			reloading := w.cache(loading(s.load))
-			w.write("c", "stale")
-			go func() { done <- reloading.Refresh(t.Context(), []string{"c"}) }()
-			<-s.reached
-			w.write("c", "fresh")
-			old.call(op, nil, "c")
-			s.resume()
-			require.NoError(t, <-done)
-			assert.Equal(t, "fresh", old.call("get", nil, "c")["c"])
-		}
-		assert.Empty(t, w.absorbedErrors())
-	})
+		w.write(key, "fresh")
+		old.call(op, nil, key)
+		s.resume()
+		require.NoError(t, <-done)
+		assert.Equal(t, "fresh", old.call("get", nil, key)[key])
+	}
+	assert.Empty(t, w.absorbedErrors())
 }

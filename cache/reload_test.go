@@ -189,8 +189,29 @@ func TestAValueWithNoStampIsAgedByItsTTL(t *testing.T) {
 			w.get(c, "young")
 			time.Sleep(10 * time.Millisecond)
 		}
-		assert.Zero(t, w.cluster.CommandCount(w.cluster.NodeOf("young"), "eval"), "its age is remembered")
+		assert.Zero(t, w.cluster.CommandCount(w.cluster.NodeOf("young"), "pttl"), "its age is remembered")
 		assert.Equal(t, "v0", w.stored("young"))
 		assert.Equal(t, [][]string{{"old"}}, w.takeLoads())
+	})
+}
+
+func TestEachCallsDueKeysAreReloadedUnderItsOwnContext(t *testing.T) {
+	type tenant struct{}
+	each(t, func(t *testing.T, w *world) {
+		c := w.cache(refreshAfter(time.Minute), func(cfg *config) { cfg.NotFoundTTL = time.Hour },
+			loading(func(ctx context.Context, keys []string) (map[string]string, error) {
+				time.Sleep(10 * time.Millisecond)
+				return valuesOf(slices.DeleteFunc(keys, func(key string) bool { return key != ctx.Value(tenant{}) })...), nil
+			}))
+		keys := keysOf(3 * maxReloads) // so that most wait in the queue together
+		for _, key := range keys {
+			w.store(key, "old")
+		}
+		together(len(keys), func(i int) {
+			got := <-start(context.WithValue(t.Context(), tenant{}, keys[i]), c, keys[i])
+			assert.Equal(t, answer{values: map[string]string{keys[i]: "old"}}, got)
+		})
+		time.Sleep(time.Second)
+		assert.Equal(t, valuesOf(keys...), w.get(w.cache(loading(nil)), keys...))
 	})
 }

@@ -1,6 +1,7 @@
 package cache
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -76,7 +77,7 @@ func TestWaitersShareTheirPolling(t *testing.T) {
 		begin := time.Now()
 		go func() {
 			defer s.resume()
-			assert.Eventually(t, func() bool { return c.Stats().Waits == callers*20 }, time.Minute, time.Millisecond)
+			assert.Eventually(t, func() bool { return c.Stats().Waits == callers*20 }, time.Minute, 10*time.Millisecond)
 			time.Sleep(time.Second)
 		}()
 		w.crowd(c, callers, time.Minute, keys...)
@@ -213,21 +214,26 @@ func TestAtMostAHundredLoadsOutliveTheirCallers(t *testing.T) {
 	})
 }
 
+// storeLarge stores a value of size bytes under each of keys.
+func (w *world) storeLarge(keys []string, size int) {
+	values, value := map[string]string{}, strings.Repeat("x", size)
+	for _, key := range keys {
+		values[key] = value
+	}
+	require.NoError(w.t, w.cache().PutMany(w.t.Context(), values))
+}
+
 func TestALargeBatchOnASlowLinkIsNotTakenForASlowNode(t *testing.T) {
 	each(t, func(t *testing.T, w *world) {
 		// Each node's share takes 2.4 s, which is longer than the silence that ends a step.
-		keys, deadline := keysOf(15_000), 20*time.Second
+		keys, bandwidth, deadline := keysOf(3000), 2<<20/5, 20*time.Second
 		if *full {
-			keys = keysOf(45_000)
+			keys, bandwidth = keysOf(45_000), 2<<20
 		}
-		values := map[string]string{}
-		for _, key := range keys {
-			values[key] = strings.Repeat("x", 1000)
-		}
-		require.NoError(t, w.cache().PutMany(t.Context(), values))
+		w.storeLarge(keys, 1000)
 		client, faults := w.faulty()
 		for _, addr := range w.cluster.Addrs() {
-			faults.SetBandwidth(addr, 2<<20)
+			faults.SetBandwidth(addr, bandwidth)
 		}
 		c := w.cacheOn(client)
 		got, err := c.GetMany(within(t, deadline), keys)
@@ -240,29 +246,81 @@ func TestALargeBatchOnASlowLinkIsNotTakenForASlowNode(t *testing.T) {
 		got, err = c.GetMany(within(t, deadline), keys)
 		require.NoError(t, err)
 		assert.Len(t, got, len(keys))
-		elsewhere := slices.DeleteFunc(slices.Concat(w.takeLoads()...), func(key string) bool { return w.cluster.NodeOf(key) == 0 })
-		assert.Less(t, len(elsewhere), len(keys)/100, "only keys in slots next to the silent node's")
+		assert.Empty(t, slices.DeleteFunc(slices.Concat(w.takeLoads()...), func(key string) bool { return w.cluster.NodeOf(key) == 0 }))
 	})
 }
 
-func TestALargeColdBatchIsAllStored(t *testing.T) {
-	n := 50_000
-	if *full {
-		n = 500_000
+func TestLargeValuesOnOneNarrowLinkAreNotLoaded(t *testing.T) {
+	each(t, func(t *testing.T, w *world) {
+		keys := rig.KeysOn(w.cluster, 0, 5000, "key:")
+		w.storeLarge(keys, 8<<10)
+		client, faults := w.faulty()
+		faults.SetBandwidth(w.cluster.Addrs()[0], 1<<20)
+		c := w.cacheOn(client)
+		got, err := c.GetMany(t.Context(), keys)
+		require.NoError(t, errors.Join(append(w.absorbedErrors(), err)...))
+		assert.Equal(t, len(keys), len(got))
+		assert.Zero(t, c.Stats().LoadedKeys)
+	})
+}
+
+// testColdBatch reads n cold keys twice, with no deadline.
+func testColdBatch(t *testing.T, w *world, client *redisbatch.Client, n, maxLoadBatch int) {
+	ids, rows := make([]int, n), map[int]int{}
+	for id := range ids {
+		ids[id], rows[id] = id, id
 	}
-	rig.EachWay(t, func(t *testing.T, way rig.Way) {
-		w := newWorld(t, way, rig.SharedReal(t))
-		ids, rows := make([]int, n), map[int]int{}
-		for id := range ids {
-			ids[id], rows[id] = id, id
-		}
-		cfg := Config[int, int]{Key: strconv.Itoa, TTL: time.Hour, Load: func(context.Context, []int) (map[int]int, error) { return rows, nil }}
-		c := newCache(w, w.client(), cfg)
-		for range 2 {
-			values, err := c.GetMany(t.Context(), ids)
-			require.NoError(t, err)
-			assert.Len(t, values, n)
-		}
-		assert.Equal(t, Stats{Hits: uint64(n), Misses: uint64(n), Loads: 1, LoadedKeys: uint64(n)}, c.Stats())
+	c, err := New(client, Config[int, int]{
+		Key: strconv.Itoa, TTL: time.Hour, MaxLoadBatch: maxLoadBatch, OnError: w.absorb,
+		Load: func(context.Context, []int) (map[int]int, error) { return rows, nil },
+	})
+	require.NoError(t, err)
+	defer c.Close()
+	for range 2 {
+		values, err := c.GetMany(t.Context(), ids)
+		require.NoError(t, err)
+		assert.Equal(t, n, len(values))
+	}
+	assert.Equal(t, Stats{Hits: uint64(n), Misses: uint64(n), Loads: uint64(n / cmp.Or(maxLoadBatch, n)), LoadedKeys: uint64(n)}, c.Stats())
+}
+
+// The nodes are so slow that leasing and filling take 6 s, as they do for hundreds of
+// thousands of keys on real ones.
+func TestALargeColdBatchIsAllStored(t *testing.T) {
+	for _, maxLoadBatch := range []int{0, 10} {
+		t.Run(fmt.Sprint("MaxLoadBatch ", maxLoadBatch), func(t *testing.T) {
+			each(t, func(t *testing.T, w *world) {
+				client, faults := w.faulty()
+				for _, addr := range w.cluster.Addrs() {
+					faults.SetServiceTime(addr, 7500*time.Microsecond)
+				}
+				testColdBatch(t, w, client, 1200, maxLoadBatch)
+			})
+		})
+	}
+}
+
+func TestSixHundredThousandColdKeysAreAllStored(t *testing.T) {
+	if !*full {
+		t.Skip("it needs -cache.full")
+	}
+	for _, maxLoadBatch := range []int{0, 100} {
+		rig.EachWay(t, func(t *testing.T, way rig.Way) {
+			w := newWorld(t, way, rig.SharedReal(t))
+			testColdBatch(t, w, way.On(t, w.cluster, nil).Client, 600_000, maxLoadBatch)
+		})
+	}
+}
+
+func TestLeasesAllowForAllTheKeysThatACallLoadsAtOnce(t *testing.T) {
+	each(t, func(t *testing.T, w *world) {
+		keys := keysOf(1024)
+		ttls := make(chan time.Duration, 2)
+		c := w.cache(func(cfg *config) { cfg.MaxLoadBatch = 512 }, loading(func(ctx context.Context, keys []string) (map[string]string, error) {
+			ttls <- w.rdb.PTTL(ctx, keys[0]).Val()
+			return nil, nil
+		}))
+		w.get(c, keys...)
+		assert.Equal(t, 11250*time.Millisecond, <-ttls)
 	})
 }

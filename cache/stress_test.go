@@ -107,7 +107,7 @@ func staleReads(t *testing.T, w *world, leases bool) int64 {
 	}
 
 	random := s.random(100)
-	for round := 0; round < 8 || !leases && s.stale.Load() == 0 && round < 100; round++ {
+	for round := 0; leases && round < 8 || !leases && s.stale.Load() == 0 && round < 100; round++ {
 		time.Sleep(150 * time.Millisecond)
 		key, spell := strconv.Itoa(random.IntN(stressKeys)), time.Duration(30+random.IntN(150))*time.Millisecond
 		if round%2 == 0 {

@@ -7,35 +7,46 @@ import (
 	"strings"
 )
 
-// renamed reports whether data, which is valid JSON for a type of shape s, both has a
-// field that the type lacks and lacks one that the type has. A field that JSON may
-// leave out counts as lacking only beside an unknown one in the same object.
+// maxDepth is the deepest nesting that encoding/json decodes.
+const maxDepth = 10000
+
+// renamed reports whether data, the JSON for a type of shape s, both has a field that
+// the type lacks and lacks one that the type has. A field that JSON may leave out
+// counts as lacking only beside an unknown one in the same object. The result means
+// nothing if data is not valid.
 //
 // It runs on every hit, so it reads the bytes once and allocates nothing.
 func renamed(s *shape, data []byte) bool {
 	r := reader{data: data}
-	r.value(s, 0)
+	i, _ := r.token(0)
+	r.value(s, i, 0)
 	return r.unknown && r.lacking
 }
 
-// A reader compares the field names in valid JSON with a shape. Its methods take a
+// A reader compares the field names in JSON with a shape. Its methods take a
 // position in data and return a later one.
 type reader struct {
 	data             []byte
 	unknown, lacking bool
 }
 
-// token skips the spaces and separators before a token.
-func (r *reader) token(i int) int {
-	for c := r.data[i]; c <= ' ' || c == ',' || c == ':'; c = r.data[i] {
-		i++
+// token skips spaces and separators. It reports whether a value or a name comes next,
+// rather than the end of an object, a list or the data.
+func (r *reader) token(i int) (at int, more bool) {
+	for ; i < len(r.data); i++ {
+		if c := r.data[i]; c > ' ' && c != ',' && c != ':' {
+			return i, c != '}' && c != ']'
+		}
 	}
-	return i
+	return i, false
 }
 
-// value reads the next value. Its shape is nil if its fields are not to be checked.
-func (r *reader) value(s *shape, i int) int {
-	switch i = r.token(i); r.data[i] {
+// value reads the value at i. Its shape is nil if its fields are not to be checked.
+func (r *reader) value(s *shape, i, depth int) int {
+	if i >= len(r.data) || depth > maxDepth {
+		return len(r.data)
+	}
+	switch r.data[i] {
 	case '"':
 		return r.text(i)
 	case '{', '[':
@@ -46,12 +57,13 @@ func (r *reader) value(s *shape, i int) int {
 		case s == nil || s.custom:
 			s = nil
 		case s.object:
-			return r.object(s, i)
+			return r.object(s, i, depth)
 		default:
-			s = s.elem // the keys of a map are read as values, which is the same for a string
+			s = s.elem // a map's keys are read as values too, which is harmless for strings
 		}
-		for i = r.token(i + 1); r.data[i] != ']' && r.data[i] != '}'; {
-			i = r.token(r.value(s, i))
+		i, more := r.token(i + 1)
+		for more {
+			i, more = r.token(r.value(s, i, depth+1))
 		}
 		return i + 1
 	}
@@ -61,62 +73,67 @@ func (r *reader) value(s *shape, i int) int {
 	return i
 }
 
-// text reads the string that begins at i.
+// text reads the string at i.
 func (r *reader) text(i int) int {
-	for {
-		i += 1 + bytes.IndexByte(r.data[i+1:], '"')
-		backslashes := 0
-		for r.data[i-1-backslashes] == '\\' {
-			backslashes++
+	for start := i; ; {
+		n := bytes.IndexByte(r.data[i+1:], '"')
+		if n < 0 {
+			return len(r.data)
 		}
-		if backslashes%2 == 0 {
+		i += 1 + n
+		escaped := false
+		for j := i - 1; j > start && r.data[j] == '\\'; j-- {
+			escaped = !escaped
+		}
+		if !escaped {
 			return i + 1
 		}
 	}
 }
 
-// object reads the object that begins at i, for a struct.
-func (r *reader) object(s *shape, i int) int {
+// object reads the object at i, for a struct.
+func (r *reader) object(s *shape, i, depth int) int {
 	next, known, required, unknown := 0, 0, 0, false
-	for i = r.token(i + 1); r.data[i] != '}'; i = r.token(i) {
-		// Fields mostly come in the struct's order.
-		n, rest := next, r.data[i+1:]
-		if n < len(s.fields) && hasName(rest, s.fields[n].name) {
+	i, more := r.token(i + 1)
+	for more {
+		n := next // fields mostly come in the struct's order
+		if n < len(s.fields) && hasName(r.data[i+1:], s.fields[n].name) {
 			i += len(s.fields[n].name) + 2
 		} else {
 			end := r.text(i)
-			n, i = s.find(r.data[i:end], next), end
+			n, i = findField(s, r.data[i:end], next), end
 		}
+		var inner *shape
 		if n < 0 {
-			unknown, i = true, r.value(nil, i)
-			continue
-		}
-		if next, known = n+1, known+1; !s.fields[n].optional {
+			unknown = true
+		} else if inner, next, known = s.fields[n].shape, n+1, known+1; !s.fields[n].optional {
 			required++
 		}
-		i = r.value(s.fields[n].shape, i)
+		i, _ = r.token(i)
+		i, more = r.token(r.value(inner, i, depth+1))
 	}
 	r.unknown = r.unknown || unknown
 	r.lacking = r.lacking || required < s.required || unknown && known < len(s.fields)
 	return i + 1
 }
 
+// hasName reports whether data begins with name and a closing quote.
 func hasName(data []byte, name string) bool {
 	return len(data) > len(name) && data[len(name)] == '"' && string(data[:len(name)]) == name
 }
 
-// find returns the field that encoding/json decodes a quoted name into, or -1. It is
+// findField returns the field that encoding/json decodes a quoted name into, or -1. It is
 // probably soon after from.
-func (s *shape) find(quoted []byte, from int) int {
+func findField(s *shape, quoted []byte, from int) int {
 	for i := range s.fields {
 		if n := (from + i) % len(s.fields); hasName(quoted[1:], s.fields[n].name) {
 			return n
 		}
 	}
-	name := quoted[1 : len(quoted)-1]
+	name := bytes.Trim(quoted, `"`)
 	if bytes.IndexByte(name, '\\') >= 0 {
 		var unquoted string
-		_ = json.Unmarshal(quoted, &unquoted) // it is valid
+		_ = json.Unmarshal(quoted, &unquoted) // if it is not valid, no field matches
 		name = []byte(unquoted)
 	}
 	return slices.IndexFunc(s.fields, func(f field) bool { return strings.EqualFold(f.name, string(name)) })

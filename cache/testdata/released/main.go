@@ -1,4 +1,4 @@
-// Command released is a cache process, for a test to build against the first
+// Command released is a cache process, for a test to build against an earlier
 // release. It answers each line of JSON on its input with one on its output.
 package main
 
@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"log"
 	"os"
+	"reflect"
 	"time"
 
 	"github.com/redis/go-redis/v9"
@@ -15,7 +16,7 @@ import (
 	"github.com/redisbatch/redisbatch/cache"
 )
 
-// A message's Op is "get", "invalidate" or "rows" on the way in, and "load" or
+// A message's Op is "get", "invalidate", "refresh" or "rows" on the way in, and "load" or
 // "done" on the way out. Each "load" is answered with "rows".
 type message struct {
 	Op   string
@@ -33,7 +34,8 @@ func main() {
 	in, out, ctx := json.NewDecoder(os.Stdin), json.NewEncoder(os.Stdout), context.Background()
 	client, err := redisbatch.New(redis.NewClusterClient(&redis.ClusterOptions{Addrs: os.Args[1:]}), nil)
 	check(err)
-	c, err := cache.New(client, cache.Config[string, []byte]{
+	cfg := cache.Config[string, []byte]{
+		RedisTimeout: time.Minute, LoadTimeout: time.Minute, // the machine may be slow
 		Key: func(key string) string { return key }, TTL: time.Hour, NotFoundTTL: time.Hour, Codec: cache.Bytes{},
 		OnError: func(_ context.Context, err error) { check(err) },
 		Load: func(_ context.Context, keys []string) (map[string][]byte, error) {
@@ -42,13 +44,22 @@ func main() {
 			err := in.Decode(&reply)
 			return reply.Rows, err
 		},
-	})
+	}
+	c, err := cache.New(client, cfg)
+	check(err)
+	if field := reflect.ValueOf(&cfg).Elem().FieldByName("RefreshAfter"); field.IsValid() { // the first release lacks it
+		field.SetInt(int64(time.Minute))
+	}
+	stamping, err := cache.New(client, cfg)
 	check(err)
 	for request := (message{}); in.Decode(&request) == nil; request = (message{}) {
 		reply := message{Op: "done"}
-		if request.Op == "get" {
+		switch request.Op {
+		case "get":
 			reply.Rows, err = c.GetMany(ctx, request.Keys)
-		} else {
+		case "refresh":
+			err = stamping.Refresh(ctx, request.Keys)
+		default:
 			err = c.Invalidate(ctx, request.Keys...)
 		}
 		check(err)
