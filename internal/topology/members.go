@@ -17,6 +17,7 @@ type Member struct {
 	Primary bool
 	Follows string // the ID of a replica's primary
 	Failed  bool   // the cluster has agreed that it is down
+	Doubted bool   // the node that was asked cannot reach it, and the cluster has yet to agree
 	Epoch   uint64 // of two claims to a slot, the one with the higher epoch holds
 	Slots   []Span
 
@@ -51,7 +52,7 @@ func ParseMembers(text, from string) ([]Member, error) {
 	byHostname := host != "" && host == hostnameOf(lines[0][addr])
 	members := make([]Member, len(lines))
 	for i, fields := range lines {
-		m := Member{ID: fields[id], Primary: has(fields, "master"), Failed: has(fields, "fail")}
+		m := Member{ID: fields[id], Primary: has(fields, "master"), Failed: has(fields, "fail"), Doubted: has(fields, "fail?")}
 		if fields[follows] != "-" {
 			m.Follows = fields[follows]
 		}

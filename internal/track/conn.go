@@ -3,6 +3,7 @@ package track
 import (
 	"context"
 	"net"
+	"sync"
 	"time"
 
 	"github.com/redisbatch/redisbatch/internal/errorreply"
@@ -17,17 +18,18 @@ type conn struct {
 	socket  net.Conn
 	ctx     context.Context // its cause is why the conn has ended
 	fail    context.CancelCauseFunc
-	replies chan resp.Value
+	replies chan []resp.Value
 }
 
-func openConn(ctx context.Context, socket net.Conn, onPush func([]resp.Value)) *conn {
-	c := &conn{socket: socket, replies: make(chan resp.Value, 1)}
+// openConn starts the goroutine that reads from socket, as one of running.
+func openConn(ctx context.Context, running *sync.WaitGroup, socket net.Conn, onPush func([]resp.Value)) *conn {
+	c := &conn{socket: socket, replies: make(chan []resp.Value, 1)}
 	c.ctx, c.fail = context.WithCancelCause(ctx)
 	context.AfterFunc(c.ctx, func() { _ = lane.Protect(socket.Close) })
-	go func() {
+	running.Go(func() {
 		defer c.fail(errExited)
 		c.fail(lane.Protect(func() error { return c.read(onPush) }))
-	}()
+	})
 	return c
 }
 
@@ -49,9 +51,9 @@ func (c *conn) read(onPush func([]resp.Value)) error {
 				onPush(values)
 			} else {
 				select {
-				case c.replies <- values[0]:
+				case c.replies <- values:
 				default:
-					return resp.ErrProtocol // nobody asked for it
+					return resp.ErrProtocol // a reply to no command
 				}
 			}
 			values = nil
@@ -62,8 +64,8 @@ func (c *conn) read(onPush func([]resp.Value)) error {
 	}
 }
 
-// ask returns the text of the reply to a command. An error reply is an error.
-func (c *conn) ask(command ...string) ([]byte, error) {
+// ask returns the reply to a command, followed by its elements. An error reply is an error.
+func (c *conn) ask(command ...string) ([]resp.Value, error) {
 	timeout := time.AfterFunc(replyTimeout, func() { c.fail(errSilent) })
 	defer timeout.Stop()
 	if _, err := c.socket.Write(resp.AppendCommand(nil, command...)); err != nil {
@@ -71,10 +73,10 @@ func (c *conn) ask(command ...string) ([]byte, error) {
 	}
 	select {
 	case reply := <-c.replies:
-		if reply.Kind == resp.Error {
-			return nil, errorreply.New(string(reply.Data))
+		if reply[0].Kind == resp.Error {
+			return nil, errorreply.New(string(reply[0].Data))
 		}
-		return reply.Data, nil
+		return reply, nil
 	case <-c.ctx.Done():
 		return nil, context.Cause(c.ctx)
 	}

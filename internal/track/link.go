@@ -20,6 +20,8 @@ import (
 var (
 	errSilent         = fmt.Errorf("the node is silent: %w", os.ErrDeadlineExceeded)
 	errNewCredentials = errors.New("the credentials have changed")
+	errReplica        = errors.New("the server is a replica")
+	errNoCluster      = errors.New("the server is no cluster node")
 	errExited         = errors.New("OnChange ended its goroutine")
 )
 
@@ -31,14 +33,16 @@ type link struct {
 
 	// Tracker.mu guards these.
 	contact     *contact          // nil until a connection's first heartbeat
-	members     []topology.Member // from the last heartbeat; nil if the server is no cluster node
+	heardAt     time.Time         // when the last heartbeat that was answered was sent; zero without a contact
+	members     []topology.Member // from the last CLUSTER NODES; nil if the server is no cluster node
+	version     int               // the Tracker's, when CLUSTER NODES was last sent
 	unreachable bool              // its last connection failed, and not by a refusal
 }
 
 func startLink(t *Tracker, addr string) *link {
 	ctx, stop := context.WithCancel(t.ctx)
 	l := &link{tracker: t, addr: addr, stop: stop}
-	go l.run(ctx)
+	t.running.Go(func() { l.run(ctx) })
 	return l
 }
 
@@ -69,8 +73,7 @@ func (l *link) run(ctx context.Context) {
 	}
 }
 
-// report does not wait for OnError, which must not hold up a new connection.
-func (l *link) report(err error) { go l.tracker.report(&topology.Error{Addr: l.addr, Err: err}) }
+func (l *link) report(err error) { l.tracker.report(&topology.Error{Addr: l.addr, Err: err}) }
 
 // serve tracks on one connection, and returns why it has ended.
 func (l *link) serve(ctx context.Context) error {
@@ -79,10 +82,10 @@ func (l *link) serve(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	c := openConn(ctx, socket, l.notice)
+	c := openConn(ctx, &l.tracker.running, socket, l.notice)
 	defer c.fail(net.ErrClosed)
 
-	// go-redis falls back on RESP2 without a word, and a server accepts CLIENT
+	// go-redis falls back on RESP2 silently, and a server accepts CLIENT
 	// TRACKING there but sends no notices. So RESP3 is asked for again.
 	if _, err := c.ask("hello", "3"); err != nil {
 		return fmt.Errorf("HELLO 3: %w", err)
@@ -95,40 +98,79 @@ func (l *link) serve(ctx context.Context) error {
 		return fmt.Errorf("CLIENT TRACKING: %w", err)
 	}
 
-	for clustered := !cfg.Table.Single(); generation == cfg.Dialer.Generation(); sleep(c.ctx, heartbeat) {
-		var members []topology.Member
+	var roundTrip time.Duration
+	clustered, first := !cfg.Table.Single(), true
+	for ; generation == cfg.Dialer.Generation(); sleep(c.ctx, heartbeat) {
 		sent := time.Now()
 		if clustered {
-			members, err = l.askMembers(c)
-			clustered = members != nil
-		} else {
-			err = ping(c)
+			err = l.beatInCluster(c, roundTrip)
+			clustered = !errors.Is(err, errNoCluster)
+		}
+		if !clustered {
+			err = l.beatAlone(c, first)
 		}
 		if err != nil {
 			return err
 		}
-		l.tracker.heard(l, sent, members)
+		roundTrip, first = time.Since(sent), false
 	}
 	return errNewCredentials
 }
 
-// askMembers returns none for a server that is no cluster node, as those that
-// ClusterOptions.ClusterSlots lists may be.
-func (l *link) askMembers(c *conn) ([]topology.Member, error) {
-	text, err := c.ask("cluster", "nodes")
-	switch {
-	case err == nil:
-		return topology.ParseMembers(string(text), l.addr)
-	case strings.Contains(err.Error(), "cluster support disabled"):
-		return nil, nil
+// beatInCluster sends one heartbeat to a cluster node. roundTrip is how long the last took.
+func (l *link) beatInCluster(c *conn, roundTrip time.Duration) error {
+	sent := time.Now()
+	if !l.tracker.needsMembers(l, roundTrip) {
+		switch err := checkPrimary(c); {
+		case err == nil:
+			l.tracker.heardRole(l, sent)
+			return nil
+		case !errors.Is(err, errReplica):
+			return err
+		}
 	}
-	return nil, fmt.Errorf("CLUSTER NODES: %w", err)
+	reply, err := c.ask("cluster", "nodes")
+	switch {
+	case err != nil && strings.Contains(err.Error(), "cluster support disabled"):
+		return errNoCluster // ClusterOptions.ClusterSlots may list such servers
+	case err != nil:
+		return fmt.Errorf("CLUSTER NODES: %w", err)
+	}
+	members, err := topology.ParseMembers(string(reply[0].Data), l.addr)
+	if err == nil {
+		l.tracker.heardMembers(l, sent, members)
+	}
+	return err
 }
 
-// ping takes NOPERM for an answer, since it comes in order like any other.
-func ping(c *conn) error {
-	if _, err := c.ask("ping"); err != nil && errorreply.Code(err.Error()) != "NOPERM" {
+// beatAlone sends one heartbeat to a server that is no cluster node.
+//
+// Its address may be a name or a balancer that follows failovers, while connections
+// stay with the server that they were made to. So a link gives up a connection to a
+// replica. And with its first heartbeat on a new one it retires the Client's
+// connections, which may lead to a former primary whose values no notice would outdate.
+func (l *link) beatAlone(c *conn, first bool) error {
+	sent := time.Now()
+	if err := checkPrimary(c); err != nil {
 		return err
+	}
+	if first {
+		l.tracker.cfg.Table.Node(l.addr).DropIdle()
+	}
+	l.tracker.heardMembers(l, sent, nil)
+	return nil
+}
+
+// checkPrimary asks for the server's role with HELLO, which every user may send.
+func checkPrimary(c *conn) error {
+	reply, err := c.ask("hello", "3")
+	if err != nil {
+		return fmt.Errorf("HELLO 3: %w", err)
+	}
+	for i := 1; i+1 < len(reply); i++ {
+		if string(reply[i].Data) == "role" && string(reply[i+1].Data) == "replica" {
+			return errReplica
+		}
 	}
 	return nil
 }

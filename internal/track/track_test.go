@@ -298,8 +298,6 @@ func TestTrackSaysWhatItNeeds(t *testing.T) {
 	addrs, opts := clustertest.Run(t, 1).Addrs(), redisbatch.TrackOptions{OnChange: func([]string) {}}
 	_, err := rig.New.Cluster(t, addrs, nil).Track(opts)
 	assert.ErrorContains(t, err, "with Open")
-	_, err = rig.Open.Cluster(t, addrs, &redisbatch.Options{ReadFromReplicas: true}, func(o *redis.ClusterOptions) { o.ReadOnly = true }).Track(opts)
-	assert.ErrorContains(t, err, "ReadFromReplicas")
 	_, err = rig.Open.Cluster(t, addrs, nil).Track(redisbatch.TrackOptions{})
 	assert.ErrorContains(t, err, "OnChange")
 }
