@@ -27,6 +27,7 @@ func main() {
 	defer cluster.Close()
 	client := must(redisbatch.New(redis.NewClusterClient(&redis.ClusterOptions{Addrs: cluster.Addrs()}), nil))
 	typed := must(cache.New(client, cache.Config[string, int]{Key: strings.ToLower, TTL: time.Minute}))
+	defer typed.Close()
 
 	ctx := context.Background()
 	must(client.PutMany(ctx, []redisbatch.Item{{Key: "a", Value: []byte("1")}, {Key: "b", Value: []byte("2")}}))
