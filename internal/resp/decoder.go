@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math"
 	"math/bits"
+	"slices"
 	"strconv"
 )
 
@@ -25,8 +26,8 @@ const (
 	slabSizes    = 4
 	maxSlabValue = 512
 
-	// Allocate at most this much for a string before its bytes arrive.
-	firstRoom = 64 << 10
+	// Allocate at most this much for a string, or for a list, before its bytes arrive.
+	firstRoom, firstElements = 64 << 10, 2 << 10
 )
 
 // ErrProtocol marks bytes that are not a reply. Its text never quotes them.
@@ -213,7 +214,7 @@ func (d *Decoder) openList(kind Kind, size int, hidden bool) error {
 	case hidden:
 		d.hidden++
 	case d.hidden == 0:
-		d.values = append(d.values, Value{Kind: kind, Len: uint32(size)})
+		d.values = append(slices.Grow(d.values, 1+min(size, firstElements)), Value{Kind: kind, Len: uint32(size)})
 	}
 	d.open = append(d.open, list{size, size, hidden})
 	return nil
