@@ -55,7 +55,7 @@ func OpenURL(url string, opts *Options) (*Client, error) { return open(target.Fr
 // is a cluster's. If a server cannot select DB, every call to it fails and says so.
 //
 // With MasterName, Addrs are the Sentinels. From its first call until Close, the
-// Client listens to each of them, and moves to a new primary as soon as one names it.
+// Client listens to each of them, and moves to a new primary as soon as one has chosen it.
 func OpenUniversal(o *redis.UniversalOptions, opts *Options) (*Client, error) {
 	if o == nil {
 		return nil, errors.New("redisbatch: the *redis.UniversalOptions are nil: pass some with an address in Addrs")

@@ -66,9 +66,8 @@ func (w *watcher) follow(ctx context.Context, addr string) error {
 		}
 		w.tell(r)
 		if first {
-			// The Sentinel that leads a failover names the new primary from the first of
-			// these on. The confirmation counts as a notice, so none is missed before it.
-			if err := notices.Subscribe(ctx, "+promoted-slave", "+switch-master"); err != nil {
+			// The confirmation counts as a notice, so none is missed before it.
+			if err := notices.Subscribe(ctx, "+selected-slave", "+promoted-slave", "+switch-master"); err != nil {
 				return err
 			}
 			if peers, err := client.Sentinels(ctx, o.MasterName).Result(); err == nil {
@@ -97,14 +96,21 @@ func (w *watcher) ask(ctx context.Context, client *redis.SentinelClient) (r repo
 	if err != nil {
 		return r, err
 	}
-	primary := topology.Endpoint{Addr: net.JoinHostPort(addr[0], addr[1])}
-	r.at, r.nodes = time.Now(), []topology.Endpoint{primary}
-	if w.replicas {
-		// For some seconds after a failover, replicas still follow the old primary.
-		r.nodes = append(r.nodes, working(slices.DeleteFunc(client.Replicas(ctx, name).Val(), func(replica map[string]string) bool {
-			return replica["master-link-status"] != "ok" || replica["master-port"] != addr[1] || replica["master-host"] != addr[0]
-		}))...)
+	var replicas []map[string]string
+	if w.replicas || strings.Contains(state["flags"], "failover_in_progress") {
+		replicas = client.Replicas(ctx, name).Val()
 	}
+	// Sentinel names a replica up to a second after it has promoted it, and the writes
+	// that the old primary takes meanwhile are lost. So go to it as soon as it is chosen:
+	// until it is promoted it refuses writes, which loses none.
+	if i := slices.IndexFunc(replicas, func(replica map[string]string) bool { return strings.Contains(replica["flags"], "promoted") }); i >= 0 {
+		addr, r.epoch = []string{replicas[i]["ip"], replicas[i]["port"]}, r.epoch+1
+	}
+	// For some seconds after a failover, replicas still follow the old primary.
+	replicas = slices.DeleteFunc(replicas, func(replica map[string]string) bool {
+		return !w.replicas || replica["master-link-status"] != "ok" || replica["master-host"] != addr[0] || replica["master-port"] != addr[1]
+	})
+	r.at, r.nodes = time.Now(), append([]topology.Endpoint{{Addr: net.JoinHostPort(addr[0], addr[1])}}, working(replicas)...)
 	return r, nil
 }
 

@@ -113,22 +113,36 @@ func TestSentinelTakesCallsScansAndTrackersThroughAFailover(t *testing.T) {
 	}
 }
 
-// A scriptedSentinel names the primary that it is told to, and sends no notices.
+// A scriptedSentinel names the primary that it is told to. It confirms no
+// subscription, and sends each one notice when notices is closed.
 type scriptedSentinel struct {
 	*scripted
 	mu             sync.Mutex
+	notices        chan struct{}
 	primary, peer  string
+	chosen         string // the replica that it is about to promote
 	epoch, queries int
 }
 
 func startScriptedSentinel(t *testing.T, primary string, epoch int) *scriptedSentinel {
-	s := &scriptedSentinel{primary: primary, epoch: epoch}
-	s.scripted = startScripted(t, func(args []string) (reply string) {
+	s := &scriptedSentinel{primary: primary, epoch: epoch, notices: make(chan struct{})}
+	s.scripted = startScripted(t, func(args []string) string {
+		if args[0] == "subscribe" {
+			select {
+			case <-s.notices:
+			case <-t.Context().Done():
+			}
+			return proto.Strings("message", args[1], "")
+		}
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		switch strings.ToLower(args[0] + " " + args[1]) {
 		case "sentinel master":
-			return proto.Strings("config-epoch", strconv.Itoa(s.epoch))
+			flags := map[bool]string{false: "master", true: "master,failover_in_progress"}[s.chosen != ""]
+			return proto.Strings("config-epoch", strconv.Itoa(s.epoch), "flags", flags)
+		case "sentinel replicas":
+			host, port, _ := net.SplitHostPort(s.chosen)
+			return proto.Array(proto.Strings("ip", host, "port", port, "flags", "slave,promoted"))
 		case "sentinel get-master-addr-by-name":
 			s.queries++
 			host, port, _ := net.SplitHostPort(s.primary)
@@ -139,10 +153,7 @@ func startScriptedSentinel(t *testing.T, primary string, epoch int) *scriptedSen
 			}
 			return proto.Array()
 		}
-		for i, channel := range args[1:] {
-			reply += proto.Array(proto.String("subscribe"), proto.String(channel), proto.Int(i+1))
-		}
-		return reply
+		return "-ERR unknown command\r\n"
 	})
 	return s
 }
@@ -188,6 +199,24 @@ func TestOfSentinelsThatDisagreeTheHighestEpochIsBelieved(t *testing.T) {
 		time.Sleep(time.Second + time.Millisecond)
 		assert.Equal(t, "old", whoAnswers(f))
 		stale.change(func() { assert.LessOrEqual(t, stale.queries, 15, "about one a second") })
+	})
+}
+
+func TestTheChosenReplicaIsUsedAtOnceAndLeftIfTheFailoverIsAbandoned(t *testing.T) {
+	rig.Bubble(t, func(t *testing.T) {
+		scene := startSentinelScene(t)
+		other, leader := startScriptedSentinel(t, scene.old.addr, 1), startScriptedSentinel(t, scene.old.addr, 1)
+		f := openScriptedSentinels(t, other, leader)
+		require.Equal(t, "old", whoAnswers(f))
+		time.Sleep(time.Second / 2)
+		leader.change(func() { leader.chosen = scene.promoted.addr })
+		close(leader.notices)
+		time.Sleep(time.Millisecond)
+		assert.Equal(t, "promoted", whoAnswers(f))
+
+		leader.change(func() { leader.chosen = "" })
+		time.Sleep(time.Second)
+		assert.Equal(t, "old", whoAnswers(f))
 	})
 }
 
