@@ -118,9 +118,12 @@ func (o *Options) withDefaults() (Options, error) {
 
 func (o *Options) drawBackoff() time.Duration { return o.RetryBackoff - rand.N(o.RetryBackoff/2+1) }
 
-func (o *Options) tableConfig(readTimeout, reloadInterval time.Duration, maxConns int) topology.Config {
+func (o *Options) tableConfig(readTimeout, writeTimeout, reloadInterval time.Duration, maxConns int) topology.Config {
 	return topology.Config{
-		Lane:           lane.Config{MaxItems: o.MaxKeysPerPipeline, MaxBytes: o.MaxBytesPerPipeline, Timeout: readTimeout, MaxConns: maxConns},
+		Lane: lane.Config{
+			MaxItems: o.MaxKeysPerPipeline, MaxBytes: o.MaxBytesPerPipeline,
+			ReadTimeout: readTimeout, WriteTimeout: writeTimeout, MaxConns: maxConns,
+		},
 		ReloadInterval: reloadInterval, Replicas: o.ReadFromReplicas, Zone: o.Zone, ZoneOf: o.ZoneOf,
 	}
 }
@@ -143,7 +146,7 @@ func New(rdb redis.UniversalClient, opts *Options) (*Client, error) {
 		if rdb != nil {
 			theirs, source := rdb.Options(), goredis.NewCluster(rdb, Slot, resolved.ReadFromReplicas)
 			conns := goredis.MaxConns(theirs.PoolSize, theirs.MaxActiveConns, theirs.PipelinePoolSize)
-			cfg := resolved.tableConfig(theirs.ReadTimeout, theirs.ClusterStateReloadInterval, conns)
+			cfg := resolved.tableConfig(theirs.ReadTimeout, theirs.WriteTimeout, theirs.ClusterStateReloadInterval, conns)
 			if theirs.ClusterSlots != nil { // such servers may never redirect, so a stale entry would stay wrong
 				cfg.Owner = source.Owner
 			}
@@ -153,7 +156,7 @@ func New(rdb redis.UniversalClient, opts *Options) (*Client, error) {
 		if rdb != nil {
 			theirs := rdb.Options()
 			conns := goredis.MaxConns(theirs.PoolSize, theirs.MaxActiveConns, theirs.PipelinePoolSize)
-			c.table, c.db = topology.New(goredis.Single{Client: rdb}, resolved.tableConfig(theirs.ReadTimeout, 0, conns)), theirs.DB
+			c.table, c.db = topology.New(goredis.Single{Client: rdb}, resolved.tableConfig(theirs.ReadTimeout, theirs.WriteTimeout, 0, conns)), theirs.DB
 			c.table.Apply(topology.SingleLayout(theirs.Addr))
 		}
 	case *redis.Ring:

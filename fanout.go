@@ -3,7 +3,6 @@ package redisbatch
 import (
 	"context"
 	"fmt"
-	"math"
 	"math/rand/v2"
 	"strings"
 	"time"
@@ -13,13 +12,6 @@ import (
 )
 
 const (
-	// ownIOTime is how long a lone caller does its own I/O, and cannot be cancelled,
-	// before it leaves the nodes that have not answered to goroutines.
-	ownIOTime = 10 * time.Millisecond
-	// maxLoneCalls is the most calls that may be running for one to count as lone.
-	// With more, sharing pipelines saves more than goroutines cost.
-	maxLoneCalls = 2
-
 	// maxStandInWait is the longest that a read waits for a node before it asks a
 	// stand-in. Waiting for an error would outlast most deadlines.
 	maxStandInWait = 500 * time.Millisecond
@@ -42,7 +34,7 @@ type call struct {
 	retrier   retrier
 
 	underWay []*chunk
-	wakeup   *lane.Wakeup
+	wakeup   *lane.Caller
 	setbacks []setback // scratch space for settle
 
 	settings     callopt.Options
@@ -60,7 +52,6 @@ func (c *call) run(start time.Time) {
 	}
 	for c.ledger.unfinished > 0 {
 		c.dispatch()
-		c.ledger.needResults()
 		if c.ledger.unfinished > 0 && !c.planner.hasWork() {
 			c.wait()
 		}
@@ -144,76 +135,30 @@ func (c *call) dispatch() {
 		}
 	}
 
-	ownIOUntil := c.ownIODeadline()
-	if !ownIOUntil.IsZero() {
-		defer c.handOverBegun()
-	}
+	c.wakeup.Offer(int(c.client.running.Load()), c.deadline)
 	for sent := true; sent; {
 		sent = false
 		for r := range c.planner.routes {
 			if c.planner.maySend(&c.planner.routes[r]) && c.ledger.ctx.Err() == nil {
-				c.submit(r, ownIOUntil)
+				c.submit(r)
 				sent = true
 			}
 		}
 	}
-	if !ownIOUntil.IsZero() {
-		c.ledger.needResults()
-		c.awaitBegun(ownIOUntil)
-	}
-}
-
-// ownIODeadline returns until when the caller may do its own I/O, or zero if it should not.
-func (c *call) ownIODeadline() time.Time {
-	if len(c.underWay) > 0 || c.client.direct == nil || c.client.running.Load() > maxLoneCalls {
-		return time.Time{}
-	}
-	now := time.Now()
-	if c.deadline.IsZero() {
-		return now.Add(ownIOTime)
-	}
-	return now.Add(min(ownIOTime, c.deadline.Sub(now)/4))
-}
-
-// awaitBegun reads the replies to the chunks that the caller has written itself.
-// It settles each while the later nodes are still at work, unless a hook would
-// then run, and might panic or dawdle, while pipelines wait for this goroutine.
-func (c *call) awaitBegun(until time.Time) {
-	remaining := c.underWay[:0]
-	for i, k := range c.underWay {
-		c.underWay[i] = nil
-		if begun := k.begun; begun != nil {
-			k.begun = nil
-			k.node.Await(begun, until)
-		}
-		if k.Back() && c.client.opts.Hooks.Exchange == nil {
-			c.settle(k)
-		} else {
-			remaining = append(remaining, k)
-		}
-	}
-	c.underWay = remaining
-}
-
-// handOverBegun leaves to goroutines the pipelines that the caller has written and
-// not read. There are some only if a net.Conn of the user's has panicked.
-func (c *call) handOverBegun() {
-	for _, k := range c.underWay {
-		if k != nil && k.begun != nil {
-			k.node.HandOver(k.begun)
-		}
+	c.ledger.needResults()
+	for c.wakeup.Read() { // Each node's replies are settled while the later nodes are still at work.
+		c.collect()
 	}
 }
 
 // submit sends the next chunk of route r.
-func (c *call) submit(r int, ownIOUntil time.Time) {
+func (c *call) submit(r int) {
 	k := acquireChunk(c.client)
 	k.encode(&c.ledger, c.planner.cut(r, k), c.client.readOnlyConns, c.client.opts.Hooks.Exchange != nil)
 	route, now := &c.planner.routes[r], time.Now()
-	oneOfSeveral := route.backlog.len > 0 || route.underWay > 1
-	k.Context, k.Deadline, k.Wakeup, k.Timed = c.ledger.ctx, c.deadline, c.wakeup, c.client.opts.Hooks.Exchange != nil
+	k.OneOfSeveral = route.backlog.len > 0 || route.underWay > 1
+	k.Context, k.Deadline, k.Caller, k.Timed = c.ledger.ctx, c.deadline, c.wakeup, c.client.opts.Hooks.Exchange != nil
 	k.MaxSilence = c.settings.MaxSilence
-	k.Urgent = oneOfSeveral || c.ledger.successors != nil || c.planner.replicaReads || c.client.opts.MaxParallelism != math.MaxInt
 	if k.role != asPrimary {
 		wait := maxStandInWait
 		if !c.deadline.IsZero() { // leave the stand-in most of the time that remains
@@ -223,11 +168,7 @@ func (c *call) submit(r int, ownIOUntil time.Time) {
 	}
 	c.bytesSent += k.bytes
 	c.underWay = append(c.underWay, k)
-	if oneOfSeveral || !now.Before(ownIOUntil) {
-		k.node.Submit(&k.Chunk, now)
-	} else {
-		k.begun = k.node.Begin(&k.Chunk, now, ownIOUntil)
-	}
+	k.node.Submit(&k.Chunk, now)
 }
 
 // wait blocks until there may be something to do, or the context ends.

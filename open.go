@@ -83,7 +83,7 @@ func open[T any](read func(T) (target.Target, error), config T, opts *Options) (
 		source = sentinel.New(c.direct.Context(), source, to.Sentinel, resolved.ReadFromReplicas)
 	}
 	reloadInterval := cmp.Or(nodes.ClusterStateReloadInterval, time.Minute)
-	c.table = topology.New(source, resolved.tableConfig(c.direct.ReadTimeout(), reloadInterval, nodes.MaxActiveConns))
+	c.table = topology.New(source, resolved.tableConfig(c.direct.ReadTimeout(), c.direct.WriteTimeout(), reloadInterval, nodes.MaxActiveConns))
 	return c, nil
 }
 

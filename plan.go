@@ -178,7 +178,7 @@ func (p *planner) cut(r int, k *chunk) []group {
 	if l.successors != nil && route.underWay == burstWindow && route.backlog.len > 0 {
 		route.streaming = true // the backlog counts a sequence as one item, so this shows only now
 	}
-	k.attempt, k.Alone, k.Pinned = int(attempts)+1, resends > 0, resends >= maxResends
+	k.attempt, k.Pinned = int(attempts)+1, resends >= maxResends
 	return p.groups
 }
 

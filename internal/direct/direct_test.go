@@ -37,22 +37,22 @@ func TestOptionsWithTheirOwnNewClientAndShardPickerGetTheDefaultTimeouts(t *test
 
 var setCommand = resp.AppendCommand(nil, "set", "key", "value")
 
-// sendThree sends three writes on an idle connection to server, in virtual time.
+// sendThree sends three writes on a new connection to server, in virtual time.
 func sendThree(t *testing.T, server func(net.Conn)) (c *lane.Chunk, took time.Duration) {
 	synctest.Test(t, func(*testing.T) {
 		near, far := net.Pipe()
-		p := newPool(newDialer(&redis.ClusterOptions{Dialer: func(context.Context, string, string) (net.Conn, error) { return nil, io.EOF }}), "node:1")
-		p.put(newConn(near, p.dialer, 0), true)
+		dialer := newDialer(&redis.ClusterOptions{})
+		dial := func() (lane.Conn, error) { return newConn(near, "node:1", dialer, 0), nil }
 		go func() {
 			server(far)
 			_ = far.Close()
 		}()
-		node, start := lane.NewNode(sender{p}, &lane.Config{}, func() {}), time.Now()
+		cfg := &lane.Config{ReadTimeout: dialer.ReadTimeout(), WriteTimeout: dialer.WriteTimeout(), MaxConns: 1}
+		node, start := lane.NewNode(lane.Transport{Dial: dial}, cfg, func() {}), time.Now()
 		c = &lane.Chunk{Request: []byte(strings.Repeat(string(setCommand), 3)), Commands: 3, Writes: true}
 		node.Exchange(context.Background(), c)
 		took = time.Since(start)
 		node.Close(io.EOF)
-		p.close()
 		time.Sleep(time.Minute)
 	})
 	return c, took
@@ -63,7 +63,7 @@ func take(conn net.Conn, n int) { _, _ = io.ReadFull(conn, make([]byte, n)) }
 func TestOnlyCommandsThatWereWrittenWholeCountAsSent(t *testing.T) {
 	for cut := range 3 * len(setCommand) {
 		c, _ := sendThree(t, func(conn net.Conn) { take(conn, cut) })
-		assert.Equal(t, lane.Stale, c.Outcome)
+		assert.Equal(t, lane.Broken, c.Outcome)
 		assert.Equal(t, cut/len(setCommand), c.Sent, "cut at %d", cut)
 	}
 }

@@ -3,7 +3,6 @@ package goredis
 import (
 	"bytes"
 	"context"
-	"errors"
 	"io"
 	"iter"
 	"slices"
@@ -50,7 +49,6 @@ const (
 func newRun(p *lane.Pipeline, addr string) *run {
 	r := &run{addr: addr, pipeline: p, reply: make([]byte, 0, 512)}
 	r.raw = redis.NewRawWriteToCmd(context.Background(), r, "redisbatch")
-	p.RejectPushes()
 	return r
 }
 
@@ -122,9 +120,6 @@ func (r *run) outcome(err error) (lane.Outcome, error) {
 	outcome, unsent := classify(firstOf(r.failure, err), r.released, r.heard)
 	if unsent {
 		r.pipeline.Unsent(0, 0)
-	}
-	if _, refused := errors.AsType[redis.Error](err); refused {
-		r.pipeline.Greeted()
 	}
 	return outcome, err
 }

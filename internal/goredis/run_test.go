@@ -33,7 +33,7 @@ func (copyReplies copier) Send(p *lane.Pipeline) (lane.Outcome, error) {
 
 func exchange(copyReplies copier) (values []string, outcome lane.Outcome) {
 	c := &lane.Chunk{Request: resp.AppendCommand(resp.AppendCommand(nil, "mget"), "get"), Commands: 2}
-	lane.NewNode(copyReplies, &lane.Config{}, func() {}).Exchange(context.Background(), c)
+	lane.NewNode(lane.Transport{Sender: copyReplies}, &lane.Config{}, func() {}).Exchange(context.Background(), c)
 	for _, v := range c.Values {
 		values = append(values, string(v.Data))
 	}

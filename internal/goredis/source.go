@@ -29,13 +29,10 @@ import (
 // Single is the Source of a standalone or Sentinel client.
 type Single struct{ Client *redis.Client }
 
-// Sender implements [topology.Source].
-func (s Single) Sender(addr string) lane.Sender {
-	return &sender{addr: addr, client: func() *redis.Client { return s.Client }}
+// Transport implements [topology.Source].
+func (s Single) Transport(addr string) lane.Transport {
+	return lane.Transport{Sender: &sender{addr: addr, client: func() *redis.Client { return s.Client }}}
 }
-
-// Forget implements [topology.Source].
-func (Single) Forget(string) {}
 
 // Layout implements [topology.Source]. It does no I/O.
 func (s Single) Layout(context.Context, *topology.Table) (topology.Layout, error) {
@@ -67,14 +64,10 @@ func NewCluster(cluster *redis.ClusterClient, slotOf func(string) int, replicas 
 	return &Cluster{cluster: cluster, clients: newClients(cluster), slotKeys: string(keys), replicas: replicas}
 }
 
-// Sender implements [topology.Source].
-func (c *Cluster) Sender(addr string) lane.Sender {
-	return &sender{addr: addr, cluster: c, client: func() *redis.Client { return c.clients.find(addr) }}
+// Transport implements [topology.Source].
+func (c *Cluster) Transport(addr string) lane.Transport {
+	return lane.Transport{Sender: &sender{addr: addr, cluster: c, client: func() *redis.Client { return c.clients.find(addr) }}}
 }
-
-// Forget implements [topology.Source]. go-redis closes the clients of nodes that
-// have left, and they are forgotten when that is noticed.
-func (*Cluster) Forget(string) {}
 
 // Owner returns the address that go-redis's table has for slot, or "".
 func (c *Cluster) Owner(slot int) string {

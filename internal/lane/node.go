@@ -1,135 +1,158 @@
 package lane
 
 import (
+	"cmp"
 	"context"
-	"fmt"
+	"math"
+	"math/bits"
 	"runtime"
 	"slices"
 	"sync"
 	"time"
-
-	"github.com/redisbatch/redisbatch/internal/resp"
 )
 
 // Config holds what is the same for all the nodes of a client.
 type Config struct {
-	// MaxItems and MaxBytes bound what chunks may add up to in one pipeline.
+	// MaxItems and MaxBytes bound what chunks may add up to in a Sender's pipeline.
 	MaxItems, MaxBytes int
 
-	// Timeout is how long a chunk waits in the queue of a silent node. 0 is for ever.
-	Timeout time.Duration
+	// ReadTimeout and WriteTimeout bound silence while replies are awaited, and while a
+	// request cannot be written. 0 or less is no limit. A Sender enforces them itself
+	// for what it has been given.
+	ReadTimeout, WriteTimeout time.Duration
 
-	// MaxConns is how many connections the Sender can have at once. 0 is any number.
+	// MaxConns is how many connections there may be at once. 0 is any number.
 	MaxConns int
 }
 
-// A Node carries chunks to one server. It runs goroutines only while it has work.
-//
-// A goroutine sends what is queued in a lane as one pipeline, again and again.
-// Few of them are best when the CPU is the limit, because fuller pipelines save
-// system calls; many are best when the network is. So the scheduler decides: one
-// new goroutine at a time is on its way, and it takes whatever has queued up by
-// the time it gets to run. On an idle CPU that is at once.
-type Node struct {
-	sender   Sender
-	stepper  Stepper // nil if sender is not one
-	cfg      *Config
-	onSilent func()
+// A carrier puts a node's chunks on connections. Its methods need Node.mu held.
+type carrier interface {
+	// ready reports whether chunks of l could be sent now. If not, it may start a dial.
+	ready(l *lane, now time.Time) bool
 
-	mu       sync.Mutex
-	lanes    [4]lane
-	flying   []*Pipeline // those that the Sender has, probes included
-	free     []*Pipeline
-	watchdog watchdog
-	share    share
-	closed   error
+	// carry sends what l has queued. It runs on a goroutine of its own, and releases
+	// the lock during I/O.
+	carry(l *lane, now time.Time)
+
+	// probe finds out whether the node answers on another connection than those that
+	// have been quiet since the given time. With dial, that may be a new one.
+	probe(quietSince time.Time, dial bool, now time.Time)
+
+	// bypass reports whether small reads have a way around a large reply, and starts
+	// to make one if not.
+	bypass(now time.Time) bool
+
+	// abort ends p, as far as that is possible.
+	abort(p *Pipeline, outcome Outcome, err error)
+
+	// maintain does the carrier's part of a tick, and reports whether it is dialling.
+	maintain(now time.Time) bool
 }
 
-// NewNode returns a Node that sends with sender. It calls onSilent, with no lock
-// held, again and again while the server does not answer.
-func NewNode(sender Sender, cfg *Config, onSilent func()) *Node {
-	n := &Node{sender: sender, cfg: cfg, onSilent: onSilent}
-	n.stepper, _ = sender.(Stepper)
-	n.watchdog.node = n
+// A Node carries chunks to one server. It runs goroutines only while it has work.
+type Node struct {
+	cfg     *Config
+	carrier carrier
+
+	mu        sync.Mutex
+	lanes     [4]lane
+	pipelines []*Pipeline // one for each connection of a pool, or for each Send under way
+	health    health
+	watchdog  watchdog
+	smallAt   time.Time // when a caller last submitted a small chunk
+}
+
+// NewNode returns a Node that reaches its server by t. It calls onSilent, with no lock
+// held, again and again while the server has long failed to answer.
+func NewNode(t Transport, cfg *Config, onSilent func()) *Node {
+	n := &Node{cfg: cfg}
+	n.watchdog = watchdog{node: n, onSilent: onSilent}
+	if t.Dial != nil {
+		n.carrier = &pool{node: n, dial: t.Dial}
+	} else {
+		n.carrier = &borrower{node: n, sender: t.Sender}
+	}
 	for i := range n.lanes {
-		l := &n.lanes[i]
-		l.small, l.writes = i&1 != 0, i&2 != 0
-		l.limit = maxPipelines
-		if l.writes && cfg.MaxConns > 0 { // a node can block writes alone, and reads must find a connection
-			l.limit = min(max((cfg.MaxConns-1)/2, 1), maxPipelines)
-		}
-		l.window.initial = 8 << 20
-		if l.small {
-			l.window.initial = 128 << 10
-		}
-		l.window.size = l.window.initial
+		n.lanes[i].kind = 1 << i
 	}
 	return n
 }
 
-// Submit queues c. It comes back through its Wakeup, whatever happens.
+func (n *Node) lane(k kind) *lane { return &n.lanes[bits.TrailingZeros8(uint8(k))] }
+
+// Submit sends c, or queues it. It comes back through its Caller, whatever happens.
 func (n *Node) Submit(c *Chunk, now time.Time) {
+	c.Caller.underWay.Add(1)
+	c.QueuedAt = now
+	l := n.lane(c.kind())
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	if l := n.enqueue(c, now); l != nil {
-		n.kick(l)
-	}
-}
-
-// Begin is Submit for a caller with nothing else to do. If the lane is idle, it
-// writes c on the caller's goroutine and returns the pipeline, which the caller
-// must pass to [Node.Await] or [Node.HandOver]. That saves two goroutine switches
-// for each node.
-func (n *Node) Begin(c *Chunk, now, deadline time.Time) *Pipeline {
-	n.mu.Lock()
-	var p *Pipeline
-	if l := n.enqueue(c, now); l != nil {
-		if n.stepper != nil && l.active == 0 && l.head == c {
-			p = n.take(l, now)
-		} else {
-			n.kick(l)
-		}
-	}
-	n.mu.Unlock()
-	if p != nil && !n.step(n.stepper.Write, p, deadline) {
-		go n.carry(p)
-		return nil
-	}
-	return p
-}
-
-// Await reads the replies of a pipeline from [Node.Begin] until the deadline, and
-// leaves what remains to a goroutine, so that a slow node holds up no other.
-func (n *Node) Await(p *Pipeline, deadline time.Time) {
-	if !n.step(n.stepper.Read, p, deadline) {
-		go n.carry(p)
+	if n.health.state() == closed {
+		c.giveBack(Gone, n.health.err)
 		return
 	}
-	outcome, err := n.sender.Send(p)
-	l := p.lane
-	n.finish(p, outcome, err)
-	n.kick(l)
-	n.mu.Unlock()
+	n.watchdog.start(!c.Background, now)
+	if n.health.skips(c, now) {
+		c.giveBack(Skipped, nil)
+		return
+	}
+	if l.kind&bulk == 0 && !c.Background {
+		n.smallAt = now
+	}
+	l.push(c, now)
+	if conn := c.Caller.claim(n.carrier, l, c, now); conn != nil {
+		conn.writeFor(l, now, c.Caller.until)
+	} else {
+		n.kick(l, now)
+	}
 }
 
-// HandOver leaves a pipeline from [Node.Begin] to a goroutine.
-func (n *Node) HandOver(p *Pipeline) { go n.carry(p) }
-
-// step runs a Stepper's method. If that panics, it ends p before the caller gets
-// the panic, or the lane would stay blocked.
-func (n *Node) step(method func(*Pipeline, time.Time) bool, p *Pipeline, deadline time.Time) bool {
-	returned := false
-	defer func() {
-		if !returned {
-			p.mu.Lock()
-			p.abort(Panicked, ErrPanic)
-			p.mu.Unlock()
-			go n.carry(p)
+// kick starts a goroutine for l if it has work that can go. It needs n.mu held.
+//
+// Large pipelines save system calls when the CPU is the limit, and small ones save
+// time when it is not. So the scheduler decides: the goroutine takes whatever has
+// queued up by the time it gets to run. On an idle CPU that is at once.
+func (n *Node) kick(l *lane, now time.Time) {
+	if l.starting || l.next(now) == nil || !n.carrier.ready(l, now) {
+		return
+	}
+	l.starting = true
+	crowded := l.window.load > 0
+	go func() {
+		if crowded {
+			runtime.Gosched() // The callers that are ready to run can then join this pipeline.
 		}
+		now := time.Now()
+		n.mu.Lock()
+		defer n.mu.Unlock()
+		l.starting = false
+		n.carrier.carry(l, now)
 	}()
-	done := method(p, deadline)
-	returned = true
-	return done
+}
+
+func (n *Node) kickAll(now time.Time) {
+	for i := range n.lanes {
+		n.kick(&n.lanes[i], now)
+	}
+}
+
+// unlocked runs f, which may panic or end its goroutine, with n.mu released.
+func (n *Node) unlocked(f func()) {
+	n.mu.Unlock()
+	defer n.mu.Lock()
+	f()
+}
+
+// drain gives back the unsent chunks that meet a condition. It needs n.mu held.
+func (n *Node) drain(outcome Outcome, err error, condition func(*Chunk) bool) {
+	for i := range n.lanes {
+		n.lanes[i].drain(outcome, err, condition)
+	}
+}
+
+// forget drops p, which has ended. It needs n.mu held.
+func (n *Node) forget(p *Pipeline) {
+	n.pipelines = slices.DeleteFunc(n.pipelines, func(other *Pipeline) bool { return other == p })
 }
 
 // Withdraw has c given back at once, with the replies that have arrived. If it
@@ -137,11 +160,22 @@ func (n *Node) step(method func(*Pipeline, time.Time) bool, p *Pipeline, deadlin
 func (n *Node) Withdraw(c *Chunk) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	if c.lane != nil {
-		c.lane.remove(c)
+	if c.queue != nil {
+		c.queue.remove(c)
 		c.giveBack(Withdrawn, nil)
 	} else if c.pipeline != nil {
 		c.pipeline.withdraw(c)
+	}
+}
+
+// Exchange submits c and returns when it is back, which is soon after ctx ends.
+func (n *Node) Exchange(ctx context.Context, c *Chunk) {
+	c.Caller, c.Context = NewWakeup(), ctx
+	n.Submit(c, time.Now())
+	select {
+	case <-c.Caller.C:
+	case <-ctx.Done():
+		n.Withdraw(c)
 	}
 }
 
@@ -151,219 +185,126 @@ func (n *Node) Recall() {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	n.drain(Recalled, nil, always)
-	if n.watchdog.stalled {
-		for _, p := range n.flying {
-			p.mu.Lock()
-			p.recall(0, true)
-			p.mu.Unlock()
+	if n.Suspect() {
+		for _, p := range n.pipelines {
+			p.giveBackIf(Recalled, (*entry).repeatable)
 		}
 	}
 }
 
-// StreamShare returns how many items a call that streams may have under way.
-func (n *Node) StreamShare() int {
-	now := time.Now()
+// DropIdle keeps the node's present connections from taking more work.
+func (n *Node) DropIdle() {
+	switch carrier := n.carrier.(type) {
+	case *borrower:
+		carrier.dropIdle()
+	case *pool:
+		n.mu.Lock()
+		defer n.mu.Unlock()
+		carrier.retire()
+	}
+}
+
+// Close ends the work under way with err, and any that is submitted later. It closes
+// the connections that the Node owns.
+func (n *Node) Close(err error) {
 	n.mu.Lock()
-	defer n.mu.Unlock()
-	return n.share.items(now)
+	n.health.become(closed, err, time.Now())
+	n.drain(Gone, err, always)
+	var sockets []Conn
+	if p, own := n.carrier.(*pool); own {
+		sockets = p.sockets()
+	}
+	for _, p := range slices.Clone(n.pipelines) {
+		n.carrier.abort(p, Gone, err)
+	}
+	n.mu.Unlock()
+	for _, socket := range sockets {
+		_ = Protect(socket.Close)
+	}
 }
 
 // Suspect reports whether the server has failed to answer, and not answered since.
-func (n *Node) Suspect() bool { return n.watchdog.suspect.Load() }
+func (n *Node) Suspect() bool { return n.health.state() != healthy }
 
-// Busy reports whether the Sender has a pipeline.
+// Busy reports whether the node has work, queued or sent.
 func (n *Node) Busy() bool {
+	stats := n.Stats()
+	return stats.Queued+stats.InFlight > 0
+}
+
+// LateAfter returns how long a small read may take before it is late for this node.
+// A stall does not raise it.
+func (n *Node) LateAfter() time.Duration {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	return len(n.flying) > 0
+	return max(3*n.usualLatency(smallReads), tick/4)
 }
 
-// DropIdle is the Sender's.
-func (n *Node) DropIdle() {
-	_ = Protect(func() error {
-		n.sender.DropIdle()
-		return nil
-	})
+// usualLatency returns the highest latency among the given lanes. Without a sample
+// it goes by the other lanes, and then by a guess. It needs n.mu held.
+func (n *Node) usualLatency(of kind) time.Duration {
+	var theirs, others time.Duration
+	for i := range n.lanes {
+		if l := &n.lanes[i]; l.kind&of != 0 {
+			theirs = max(theirs, l.latency.usual)
+		} else {
+			others = max(others, l.latency.usual)
+		}
+	}
+	return cmp.Or(theirs, others, noticeable)
 }
 
-// Close ends the work under way with err, and any that is submitted later.
-func (n *Node) Close(err error) {
+// Overloaded reports whether chunks are waiting because the node cannot keep up.
+func (n *Node) Overloaded() bool {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	n.closed = err
-	n.drain(Gone, err, always)
-	for _, p := range n.flying {
-		p.mu.Lock()
-		p.abort(Gone, err)
-		p.mu.Unlock()
-	}
+	return slices.ContainsFunc(n.lanes[:], func(l lane) bool { return l.window.waiting })
 }
 
-// Exchange submits c and returns when it is back, which is soon after ctx ends.
-func (n *Node) Exchange(ctx context.Context, c *Chunk) {
-	c.Wakeup, c.Context = NewWakeup(), ctx
-	n.Submit(c, time.Now())
-	select {
-	case <-c.Wakeup.C:
-	case <-ctx.Done():
-		n.Withdraw(c)
-	}
-}
-
-// enqueue returns the lane that c now waits in, or nil if c has been given back.
-// It needs n.mu held, as do kick, take, launch and drain.
-func (n *Node) enqueue(c *Chunk, now time.Time) *lane {
-	c.Wakeup.awaited.Add(1)
-	c.QueuedAt = now
-	if n.closed != nil {
-		c.giveBack(Gone, n.closed)
-		return nil
-	}
-	if !n.watchdog.admit(c, now) {
-		c.giveBack(Skipped, nil)
-		return nil
-	}
-	n.share.queued(c, now)
-	i := 0
-	if c.small() {
-		i |= 1
-	}
-	if c.Writes {
-		i |= 2
-	}
-	n.lanes[i].push(c)
-	return &n.lanes[i]
-}
-
-// kick starts a goroutine for l if it has work that may go.
-func (n *Node) kick(l *lane) {
-	ready := l.ready()
-	l.congested = l.head != nil && (l.congested || !ready)
-	if ready && !l.starting && !n.watchdog.stalled {
-		l.starting = true
-		go n.start(l, l.active > 0)
-	}
-}
-
-func (n *Node) kickAll() {
-	for i := range n.lanes {
-		n.kick(&n.lanes[i])
-	}
-}
-
-func (n *Node) start(l *lane, crowded bool) {
-	if crowded {
-		runtime.Gosched() // let the callers that are ready to run join this pipeline
-	}
+// StreamShare returns how many items a call that streams may have under way.
+//
+// A server works through what it has been sent before it turns to a small call. So
+// while there are small calls, a stream gets only about one round trip's worth of work
+// ahead, which keeps it moving and at worst doubles their latency.
+func (n *Node) StreamShare() int {
+	// A server gets through an item in about itemTime. With fewer than minShare at a
+	// time, a stream would spend its time on system calls.
+	const itemTime, minShare = time.Microsecond, 128
 	now := time.Now()
 	n.mu.Lock()
-	l.starting = false
-	p := n.take(l, now)
-	n.mu.Unlock()
-	n.carry(p)
-}
-
-// take returns the next pipeline of l, or nil if none may go now.
-func (n *Node) take(l *lane, now time.Time) *Pipeline {
-	if n.watchdog.stalled {
-		return nil
+	defer n.mu.Unlock()
+	if now.Sub(n.smallAt) > noticeable {
+		return math.MaxInt
 	}
-	l.shed(now)
-	if !l.ready() {
-		return nil
-	}
-	p := n.launch(now)
-	l.fill(p, n.cfg, now)
-	n.kick(l)
-	return p
-}
-
-// launch returns an empty pipeline that counts as flying.
-func (n *Node) launch(now time.Time) (p *Pipeline) {
-	if last := len(n.free) - 1; last >= 0 {
-		p, n.free = n.free[last], n.free[:last]
-	} else {
-		p = new(Pipeline)
-	}
-	p.startedAt, p.watch.movedAt = now, now
-	n.flying = append(n.flying, p)
-	return p
-}
-
-var pingRequest = resp.AppendCommand(nil, "ping", "redisbatch")
-
-// probe asks whether the server is there, on a new connection.
-func (n *Node) probe(now time.Time) {
-	p := n.launch(now)
-	p.add(&Chunk{Request: pingRequest, Commands: 1, Pinned: true, Wakeup: NewWakeup()}, now)
-	go func() {
-		n.DropIdle()
-		n.carry(p)
-	}()
-}
-
-// carry sends p, and then whatever else its lane has ready.
-func (n *Node) carry(p *Pipeline) {
-	defer func() {
-		if p != nil { // the Sender has panicked, or has called runtime.Goexit
-			n.finish(p, Panicked, panicError(recover()))
-			n.kickAll()
-			n.mu.Unlock()
-		}
-	}()
-	for p != nil {
-		outcome, err := n.sender.Send(p)
-		l := p.lane
-		now := n.finish(p, outcome, err)
-		p = nil
-		if l != nil {
-			p = n.take(l, now)
-		}
-		n.mu.Unlock()
-	}
-}
-
-// finish gives back the chunks that p still has, and learns from its outcome. It
-// takes n.mu, and returns the time with that still held.
-func (n *Node) finish(p *Pipeline, outcome Outcome, err error) time.Time {
-	if outcome == Stale { // what killed this connection has probably killed the others
-		n.DropIdle()
-	}
-	if err != nil { // wrapping makes it comparable, whatever a Dialer or a hook returned
-		err = fmt.Errorf("%w", err)
-	}
-	now := time.Now()
-	n.mu.Lock()
-	p.mu.Lock()
-	if outcome == Panicked {
-		p.distrust()
-	} else if outcome == Answered && p.err != nil {
-		outcome, err = Broken, p.err
-	}
-	for i := range p.entries {
-		p.giveBack(i, outcome, err, false)
-	}
-	p.mu.Unlock()
-
-	i := slices.Index(n.flying, p)
-	n.flying = slices.Delete(n.flying, i, i+1)
-	if l := p.lane; l != nil {
-		if !p.aside && p.heard && (outcome == Answered || outcome == Silent) {
-			l.observe(p, now.Sub(p.sentAt))
-			n.share.observe(now.Sub(p.sentAt))
-		}
-		l.release(p)
-	}
-	if n.watchdog.ended(p, outcome) { // spare each queued chunk a timeout of its own
-		n.drain(outcome, err, always)
-	}
-	p.reset()
-	n.free = append(n.free, p)
-	return now
-}
-
-func (n *Node) drain(outcome Outcome, err error, while func(*Chunk) bool) {
+	roundTrip := forever
 	for i := range n.lanes {
-		n.lanes[i].drain(outcome, err, while)
+		if least := n.lanes[i].latency.least; least > 0 {
+			roundTrip = min(roundTrip, least)
+		}
 	}
+	return max(int(min(roundTrip, longSilence)/itemTime), minShare)
+}
+
+// Stats is a node's figures at one moment.
+type Stats struct {
+	Conns            int // that the Node owns
+	Queued, InFlight int // items
+	Dials, Shed      int // since the Node was made; Shed counts items
+}
+
+// Stats does no I/O.
+func (n *Node) Stats() (s Stats) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	for i := range n.lanes {
+		l := &n.lanes[i]
+		s.Queued, s.Shed = s.Queued+l.queue.items+l.held.items, s.Shed+l.shed
+	}
+	for _, p := range n.pipelines {
+		s.InFlight += p.items
+	}
+	if p, own := n.carrier.(*pool); own {
+		s.Conns, s.Dials = len(p.conns), p.dials
+	}
+	return s
 }

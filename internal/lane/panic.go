@@ -24,3 +24,11 @@ func Protect(f func() error) (err error) {
 	}()
 	return f()
 }
+
+// wrapped returns err as a comparable error, whatever a Dialer or a hook made it of.
+func wrapped(err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("%w", err)
+}

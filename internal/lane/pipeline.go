@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"sync"
 	"time"
 
@@ -16,62 +15,111 @@ var (
 	errExtraReply = fmt.Errorf("%w: more replies than commands", resp.ErrProtocol)
 )
 
-// A Pipeline is the chunks that travel together on one connection. Its exported
-// methods are for the Sender that was given it, until Send returns.
+// A Pipeline is the chunks that are under way on one connection, in the order in which
+// they are answered. One of our own connections keeps its Pipeline, and adds to it. A
+// Sender gets one that is complete, and may call its exported methods until Send returns.
 //
 // Its lock decides the race between a Sender that is about to write a chunk and
 // a call that is about to report that chunk as never sent.
 type Pipeline struct {
-	// Guarded by Node.mu.
-	lane      *lane // nil for a probe
-	aside     bool
-	cost      int
-	load      int           // the lane's, when this one started
-	budget    time.Duration // of its most patient chunk
-	startedAt time.Time
-	watch     pipelineWatch
+	node *Node
+	peer string
 
-	mu       sync.Mutex
-	entries  []entry // the slice is constant once the Sender has it
-	waiting  int     // entries that still have their chunk
-	head     int     // the entry that is being answered
-	decoder  resp.Decoder
-	err      error     // once it is set, no more bytes are taken for replies
-	conn     io.Closer // what ends the I/O
-	peer     string
-	sentAt   time.Time // when the first entry was released
-	writing  bool      // the Sender is reading replies between its writes
-	progress int       // grows when bytes move in either direction
-	heard    bool      // the node has sent something
-	news     bool      // it has done so since the watchdog last looked
+	// Guarded by Node.mu.
+	kinds   kind // of the chunks that it has had since it was last idle
+	flow    flow
+	watch   pipelineWatch
+	items   int  // of the chunks that it holds
+	writing bool // a request is being written to our own connection
+	first   int  // the entry that comes back next; those before it are done with
+	dropped int  // how many entries have been removed from the front
+
+	mu      sync.Mutex
+	entries []entry // changes to the slice, or to an entry's chunk, need both locks
+	head    int     // the entry that is being answered
+	decoder resp.Decoder
+	err     error // once it is set, no more bytes are taken for replies
+	moved   bool  // the head has made progress since the watchdog last looked
+
+	onErrorReply func(reply []byte) // may be nil
 }
+
+// A flow says whether a pipeline can be expected to answer soon.
+type flow uint8
+
+const (
+	flowing flow = iota
+	hogged       // a large reply, which nobody expected, is in the way
+	stuck        // it is quiet while the node answers others: it is dead, or its write is blocked
+	aborted      // it has been given up, and its I/O has yet to end
+)
 
 // An entry is what the pipeline must know of a chunk even after giving it back.
 type entry struct {
 	chunk    *Chunk // nil once it has been given back
-	request  []byte
+	request  []byte // kept only for a Sender
 	commands int
 	answered int
-	received int
+	received int // bytes
 	released bool
+	lent     bool  // its request may be being read for writing
+	end      int64 // where its request ends among the bytes written to our own connection
+
+	lane          *lane // whose window it counts against; nil for a probe, and once it is set aside
+	kind          kind
+	cost          int
+	budget        time.Duration
+	waited, alone bool // as in a sample
+	sentAt        time.Time
 }
 
-func (p *Pipeline) add(c *Chunk, now time.Time) {
-	c.pipeline, c.TakenAt = p, now
-	p.entries = append(p.entries, entry{chunk: c, request: c.Request, commands: c.Commands})
-	p.waiting++
-	p.cost += c.cost()
-	p.budget = max(p.budget, c.budget())
+// repeatable reports whether the entry's chunk can safely be sent again elsewhere.
+func (e *entry) repeatable() bool { return !e.chunk.Writes || !e.released }
+
+// add appends c, which is the head of l, or a probe if l is nil. It needs both locks.
+func (p *Pipeline) add(c *Chunk, l *lane, now time.Time) *entry {
+	if p.idle() {
+		p.kinds, p.moved = 0, false
+		p.watch = pipelineWatch{movedAt: now, headAt: now, wasIdle: !p.watch.movedAt.IsZero() && now.Sub(p.watch.movedAt) >= longSilence}
+	}
+	e := entry{chunk: c, commands: c.Commands, lane: l, cost: c.cost(), budget: c.budget(), sentAt: now}
+	if l != nil {
+		l.queue.remove(c)
+		e.kind, e.waited, e.alone = l.kind, l.window.waiting, l.window.load == 0
+		l.window.load += e.cost
+		p.kinds |= l.kind
+	}
+	c.pipeline, c.position, c.TakenAt = p, p.dropped+len(p.entries), now
+	p.entries, p.items = append(p.entries, e), p.items+max(c.Items, 1)
+	return &p.entries[len(p.entries)-1]
 }
+
+var pingRequest = resp.AppendCommand(nil, "ping", "redisbatch")
+
+// addProbe appends a PING that nobody waits for. It needs both locks.
+func (p *Pipeline) addProbe(now time.Time) *entry {
+	e := p.add(&Chunk{Commands: 1}, nil, now)
+	e.chunk, e.released, p.items = nil, true, p.items-1
+	return e
+}
+
+// idle reports whether the pipeline awaits no reply. It needs Node.mu held.
+func (p *Pipeline) idle() bool { return p.first == len(p.entries) }
+
+// inTheWay reports whether a small chunk would wait long behind what the pipeline
+// carries. It needs Node.mu held.
+func (p *Pipeline) inTheWay() bool { return !p.idle() && (p.kinds&bulk != 0 || p.flow == hogged) }
 
 // Len returns the number of requests in the pipeline.
 func (p *Pipeline) Len() int { return len(p.entries) }
 
-// Writes reports whether the pipeline has commands that must not be sent twice.
-func (p *Pipeline) Writes() bool { return p.lane != nil && p.lane.writes }
-
 // Cost returns roughly how many bytes the pipeline is expected to move.
-func (p *Pipeline) Cost() int { return p.cost }
+func (p *Pipeline) Cost() (cost int) {
+	for i := range p.entries {
+		cost += p.entries[i].cost
+	}
+	return cost
+}
 
 // Context returns a context that never ends. An unshared pipeline carries its
 // caller's context values, so that hooks can trace it.
@@ -98,9 +146,6 @@ func (p *Pipeline) Release(i, commands int) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	e := &p.entries[i]
-	if p.sentAt.IsZero() {
-		p.sentAt = time.Now()
-	}
 	if e.chunk != nil {
 		e.released = true
 		e.chunk.Sent = max(e.chunk.Sent, commands)
@@ -128,61 +173,6 @@ func (p *Pipeline) Unsent(i, commands int) {
 	}
 }
 
-// Attach gives the pipeline its connection, which is closed to end it early. It
-// reports false if the pipeline has already been ended.
-func (p *Pipeline) Attach(conn io.Closer, peer string) bool {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.err == nil {
-		p.conn, p.peer = conn, peer
-	}
-	return p.err == nil
-}
-
-// Attached returns what was given to [Pipeline.Attach], or nil.
-func (p *Pipeline) Attached() io.Closer {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	return p.conn
-}
-
-// Detach takes the connection back, and reports whether it is fit for reuse: it
-// is open, and exactly the expected replies have been read from it.
-func (p *Pipeline) Detach() bool {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.conn = nil
-	return p.err == nil && p.head == len(p.entries) && p.decoder.Between()
-}
-
-// RejectPushes makes a push an error. It is for a Sender whose connection would
-// take the push for a reply.
-func (p *Pipeline) RejectPushes() {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.decoder.Pushes = resp.RejectPushes
-}
-
-// Wrote notes progress in writing. more says that some is still to be written.
-func (p *Pipeline) Wrote(more bool) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.progress++
-	p.writing = more
-}
-
-// Greeted notes that the node has answered a handshake.
-func (p *Pipeline) Greeted() {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.hear()
-}
-
-func (p *Pipeline) hear() {
-	p.progress++
-	p.heard, p.news = true, true
-}
-
 // Complete reports whether every reply has arrived.
 func (p *Pipeline) Complete() bool {
 	p.mu.Lock()
@@ -201,34 +191,53 @@ func (p *Pipeline) BetweenReplies() bool {
 // chunk back as soon as that has all of its own. The last waits for Send to
 // return, so that its caller's next call finds the connection free.
 func (p *Pipeline) Write(replies []byte) (int, error) {
+	answered, err := p.decode(replies)
+	if answered {
+		now := time.Now()
+		p.node.mu.Lock()
+		p.collect(len(p.entries)-1, now)
+		p.node.kickAll(now)
+		p.node.mu.Unlock()
+	}
+	if err != nil {
+		return 0, err
+	}
+	return len(replies), nil
+}
+
+// decode adds replies to their chunks. It reports whether that has completed one
+// besides the last.
+func (p *Pipeline) decode(replies []byte) (answered bool, err error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.hear()
-	for rest := replies; len(rest) > 0 && p.err == nil; {
-		if p.head == len(p.entries) { // only a push may follow
-			if _, _, extra, err := p.decoder.Decode(nil, rest, 1); extra > 0 || err != nil {
+	p.moved = true
+	head := p.head
+	for len(replies) > 0 && p.err == nil {
+		if p.head == len(p.entries) { // Only a push may follow.
+			if _, _, extra, err := p.decoder.Decode(nil, replies, 1); extra > 0 || err != nil {
 				p.err = errExtraReply
 				p.distrust()
 			}
 			break
 		}
-		rest = p.decode(&p.entries[p.head], rest)
+		replies = p.decodeEntry(&p.entries[p.head], replies)
 		p.advance()
 	}
-	if p.err != nil {
-		return 0, p.err
-	}
-	return len(replies), nil
+	return min(p.head, len(p.entries)-1) > head, p.err
 }
 
-func (p *Pipeline) decode(e *entry, replies []byte) (rest []byte) {
-	var values []resp.Value // those of a chunk that is gone are dropped
+func (p *Pipeline) decodeEntry(e *entry, replies []byte) (rest []byte) {
+	var values []resp.Value // Those of a chunk that is gone are dropped.
 	if e.chunk != nil {
 		values = e.chunk.Values
 	}
 	known := len(values)
 	values, used, answered, err := p.decoder.Decode(values, replies, e.commands-e.answered)
-	p.showErrorReplies(values[known:])
+	for i := known; p.onErrorReply != nil && i < len(values); i++ {
+		if values[i].Kind == resp.Error {
+			p.onErrorReply(values[i].Data)
+		}
+	}
 	e.answered, e.received, p.err = e.answered+answered, e.received+used, err
 	if e.chunk != nil {
 		e.chunk.Values, e.chunk.Answered = values, e.answered
@@ -236,24 +245,10 @@ func (p *Pipeline) decode(e *entry, replies []byte) (rest []byte) {
 	return replies[used:]
 }
 
-func (p *Pipeline) showErrorReplies(values []resp.Value) {
-	watcher, ok := p.conn.(ErrorWatcher)
-	if !ok {
-		return
-	}
-	for i := range values {
-		if values[i].Kind == resp.Error {
-			watcher.NoteErrorReply(values[i].Data)
-		}
-	}
-}
-
 // advance moves the head past the entries that need no more replies.
 func (p *Pipeline) advance() {
-	for ; p.head < len(p.entries) && p.entries[p.head].answered == p.entries[p.head].commands; p.head++ {
-		if p.head < len(p.entries)-1 {
-			p.giveBack(p.head, Answered, nil, p.writing)
-		}
+	for p.head < len(p.entries) && p.entries[p.head].answered == p.entries[p.head].commands {
+		p.head++
 	}
 }
 
@@ -262,78 +257,95 @@ func (p *Pipeline) distrust() {
 	for i := range p.entries {
 		if c := p.entries[i].chunk; c != nil {
 			clear(c.Values)
-			c.Values, c.Answered = c.Values[:0], 0
+			c.Values, c.Answered, p.head = c.Values[:0], 0, min(p.head, i)
 		}
 	}
 }
 
-// received returns the bytes that entry i has received or been told to expect.
-func (p *Pipeline) received(i int) int {
-	if i == p.head {
-		return p.entries[i].received + p.decoder.Pending()
+// collect gives back the answered chunks among the entries before end, and learns from
+// them. It needs Node.mu held, as do the methods below.
+func (p *Pipeline) collect(end int, now time.Time) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for ; p.first < min(p.head, end); p.first++ {
+		e := &p.entries[p.first]
+		p.node.watchdog.answered(p, e, now)
+		if l := e.lane; l != nil {
+			l.window.load, e.lane = l.window.load-e.cost, nil
+			if e.released {
+				l.observe(e, now)
+			}
+		}
+		p.giveBack(p.first, Answered, nil)
 	}
-	return p.entries[i].received
 }
 
-// giveBack returns the chunk of entry i, if it is still here. borrowed says that
-// the Sender may go on reading its request. It needs p.mu held.
-func (p *Pipeline) giveBack(i int, outcome Outcome, err error, borrowed bool) {
+// end gives back every chunk that is left, and takes no more replies. With Stale, a
+// chunk that has had some of its replies is Broken.
+func (p *Pipeline) end(outcome Outcome, err error) {
+	err = wrapped(err)
+	p.setAside(aborted)
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for i := p.first; i < len(p.entries); i++ {
+		if outcome == Stale && p.entries[i].received > 0 {
+			p.giveBack(i, Broken, err)
+		} else {
+			p.giveBack(i, outcome, err)
+		}
+	}
+	if p.err == nil {
+		p.err = errAborted
+	}
+}
+
+// setAside stops the pipeline from counting against any window.
+func (p *Pipeline) setAside(as flow) {
+	p.flow = as
+	for i := p.first; i < len(p.entries); i++ {
+		if e := &p.entries[i]; e.lane != nil {
+			e.lane.window.load, e.lane = e.lane.window.load-e.cost, nil
+		}
+	}
+}
+
+// withdraw gives c back at once.
+func (p *Pipeline) withdraw(c *Chunk) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.giveBack(c.position-p.dropped, Withdrawn, nil)
+}
+
+// giveBackIf gives back the chunks whose entries meet a condition.
+func (p *Pipeline) giveBackIf(outcome Outcome, condition func(*entry) bool) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for i := p.first; i < len(p.entries); i++ {
+		if e := &p.entries[i]; e.chunk != nil && condition(e) {
+			p.giveBack(i, outcome, nil)
+		}
+	}
+}
+
+// giveBack returns the chunk of entry i, if it is still here. It needs both locks.
+func (p *Pipeline) giveBack(i int, outcome Outcome, err error) {
 	e := &p.entries[i]
 	c := e.chunk
 	if c == nil {
 		return
 	}
-	if borrowed && e.released { // the Sender may write the rest, and a transaction must not be torn
+	if e.lent && e.released { // The rest may still be written, and a transaction must not be torn.
 		c.Sent = c.Commands
 	}
-	c.Received, c.Peer, c.Borrowed = p.received(i), p.peer, borrowed
-	e.chunk = nil
-	p.waiting--
+	c.Received, c.Peer, c.Borrowed = p.received(i), p.peer, e.lent
+	e.chunk, p.items = nil, p.items-max(c.Items, 1)
 	c.giveBack(outcome, err)
 }
 
-// withdraw gives c back at once, if it is still here.
-func (p *Pipeline) withdraw(c *Chunk) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	for i := range p.entries {
-		if p.entries[i].chunk == c {
-			p.giveBack(i, Withdrawn, nil, true)
-		}
+// received returns the bytes that entry i has received or been told to expect. It needs p.mu held.
+func (p *Pipeline) received(i int) int {
+	if i == p.head {
+		return p.entries[i].received + p.decoder.Pending()
 	}
-}
-
-// recall gives back those chunks, from entry first on, that can safely go again:
-// reads, and writes that have not been released. It needs p.mu held.
-func (p *Pipeline) recall(first int, evenPinned bool) {
-	for i := first; i < len(p.entries); i++ {
-		if e := &p.entries[i]; e.chunk != nil && (!e.chunk.Writes || !e.released) && (!e.chunk.Pinned || evenPinned) {
-			p.giveBack(i, Recalled, nil, true)
-		}
-	}
-}
-
-// abort gives every chunk back and ends the I/O, as far as the Sender allows.
-// It needs p.mu held.
-func (p *Pipeline) abort(outcome Outcome, err error) {
-	for i := range p.entries {
-		p.giveBack(i, outcome, err, true)
-	}
-	if p.err == nil {
-		p.err = errAborted
-	}
-	if conn := p.conn; conn != nil { // closing can block, as TLS says goodbye first
-		go func() { _ = Protect(conn.Close) }()
-	}
-}
-
-// reset readies a pipeline that has ended for reuse. It needs Node.mu held, and
-// nothing else can reach the pipeline then.
-func (p *Pipeline) reset() {
-	clear(p.entries)
-	decoder := p.decoder
-	if p.err != nil || !decoder.Between() {
-		decoder = resp.Decoder{}
-	}
-	*p = Pipeline{entries: p.entries[:0], decoder: decoder}
+	return p.entries[i].received
 }

@@ -1,79 +1,123 @@
 package lane
 
-import "time"
-
-const (
-	// A pipeline should take a quarter of its callers' budget, within these bounds.
-	minTarget = 5 * time.Millisecond
-	maxTarget = 50 * time.Millisecond
-
-	maxWindow = 64 << 20
-
-	// windowMemory is how long a lane must be idle to forget that it was congested.
-	windowMemory = time.Second
+import (
+	"cmp"
+	"math"
+	"time"
 )
 
 // A window bounds the cost that a lane has on the wire, where nothing can be
 // withdrawn. What does not fit waits in the queue, where it can be shed unsent.
 //
-// By Little's law, a node's throughput is the load on the wire divided by the
-// time that a pipeline takes. The window is that throughput times the time that
-// a pipeline should take. So it needs no true measure of cost: if replies are
-// larger or commands slower than expected, it shrinks to match.
-//
-// Connections share a link, so a light pipeline returns early however heavy the
-// others are. Good news therefore counts only in proportion to a pipeline's cost.
+// It has no limit until latency climbs above its base, which shows that a queue is
+// building up at the node. By Little's law, the limit is then the rate at which the
+// node answers, times the time that a chunk should take. That time is longer than the
+// base, so the node is never left idle. The limit needs no true measure of cost: if
+// replies are larger or commands slower than expected, the rate falls to match.
 type window struct {
-	size, initial int
+	load    int  // the cost on the wire
+	limit   int  // 0 for none
+	waiting bool // the queue has had to wait for room, and has not been empty since
 
-	base    time.Duration // what a pipeline takes when nothing delays it
-	latency time.Duration // what pipelines have taken of late; 0 before the first
-	lastUse time.Time
+	base     time.Duration // what a chunk takes when no queue delays it
+	jumped   time.Duration // how much of that has come in jumps, and may be a stall's backlog
+	jumpedAt time.Time
+	target   time.Duration // how much queueing the callers can afford
+	need     time.Duration // how much time a chunk must have left to be worth sending
+
+	// The node has lately answered so much cost in so much time.
+	delivered, busy float64
+	answeredAt      time.Time
 }
 
-// A sample describes a pipeline that has ended.
+// A sample describes a chunk that has been answered.
 type sample struct {
-	took   time.Duration
-	cost   int           // its own
-	load   int           // the lane's, while the pipeline was on the wire
-	budget time.Duration // of its most patient chunk
-	alone  bool          // it had one chunk and the lane no other, so less load was not possible
+	took, budget time.Duration
+	jump, jitter time.Duration // as the lane's latency has them
+	cost         int
+	waited       bool // it was sent while the queue was waiting for room
+	alone        bool // the lane had nothing else on the wire
 }
 
-func (w *window) observe(s sample) {
-	took := max(s.took, time.Microsecond)
+func (w *window) observe(s sample, now time.Time) {
+	base := w.observeBase(s, now)
+	target := max(noticeable, base/2)
+	if slack := s.budget - base; slack > 0 {
+		target = min(target, slack/4)
+	}
+	w.target = cmp.Or(w.target, target)
+	w.target += (target - w.target) / 8
+	calm := base + min(s.jitter, 2*w.target) // the most that a chunk takes with no queue
+	goal := calm + w.target
+
+	gap := now.Sub(w.answeredAt)
+	w.answeredAt = now
+	if !s.waited && s.took <= calm+w.target/2 && w.load < 2*w.limit {
+		w.limit = 0
+	}
+	if w.limit == 0 && (s.jump > 0 || s.took <= calm) { // The node has not been at work all the time.
+		w.delivered, w.busy = 0, 0
+		return
+	}
+	w.observeRate(s.cost, min(gap, 2*goal), goal)
+	if w.busy == 0 || w.limit == 0 && s.took <= goal {
+		return
+	}
+
+	rate := w.delivered / w.busy
+	w.limit = int(min(rate*float64(goal), math.MaxInt32)) + 1
+	need := goal + time.Duration(float64(s.cost)/rate)
+	if s.waited { // Other clients may keep the node's queue longer than the goal.
+		need = max(need, s.took)
+	}
+	w.need = min(max(need+w.target/8, w.need-w.target/32), goal+2*w.target)
+}
+
+// observeRate forgets what is older than a few round trips and a few chunks.
+func (w *window) observeRate(cost int, gap, goal time.Duration) {
+	const chunks = 16
+	w.delivered, w.busy = w.delivered+float64(cost), w.busy+float64(gap)
+	if keep := max(2*float64(goal)/w.busy, chunks*float64(cost)/w.delivered); keep < 1 {
+		w.delivered, w.busy = w.delivered*keep, w.busy*keep
+	}
+}
+
+// observeBase lets the base fall with any faster chunk, and rise with a delay that less
+// load would not cure. It returns the base to go by, which leaves out jumps that no
+// caller could wait for.
+func (w *window) observeBase(s sample, now time.Time) time.Duration {
 	switch {
-	case s.alone || w.latency == 0:
-		w.base, w.latency = took, took
-	case took > w.latency:
-		w.latency += (took - w.latency) / 2
-	default:
-		w.base = min(w.base, took)
-		w.latency -= time.Duration(float64(w.latency-took) * float64(s.cost) / float64(2*max(s.load, 1)))
+	case w.base == 0, s.alone && s.jump == 0 && s.took < s.budget:
+		if s.took > w.base+2*w.target {
+			w.limit = 0
+		}
+		w.base, w.jumped = s.took, 0
+	case w.limit == 0 && s.jump > 0 && (w.jumped <= s.jitter || now.Sub(w.jumpedAt) > 4*s.took):
+		w.base, w.jumped, w.jumpedAt = w.base+s.jump, s.jump, now
 	}
-
-	target := max(2*w.base, min(max(s.budget/4, minTarget), maxTarget))
-	ratio := float64(target) / float64(took)
-	if ratio < 1 {
-		w.size = min(w.size, int(float64(s.load)*ratio))
-	} else { // it grows only as far as it has been put to the test
-		grown := w.size + int(float64(s.cost)*min(ratio-1, 1))
-		w.size = max(w.size, min(grown, max(2*s.load, w.initial), maxWindow))
+	if fall := w.base - s.took; fall > 0 {
+		w.base, w.jumped = s.took, max(w.jumped-fall, 0)
 	}
+	if w.base >= s.budget {
+		return w.base - w.jumped
+	}
+	return w.base
 }
 
-// use notes that a pipeline starts now on a lane that is otherwise idle or not.
-func (w *window) use(now time.Time, idle bool) {
-	if idle && now.Sub(w.lastUse) > windowMemory+w.latency {
-		w.size = max(w.size, w.initial)
+// admit reports whether another chunk may go on the wire, if there is one.
+func (w *window) admit(queued bool, now time.Time) bool {
+	if w.limit > 0 && w.load == 0 && !w.waiting && now.Sub(w.answeredAt) > 2*(w.base+w.target) {
+		w.limit = 0 // the lane has been idle, so the node's queue is gone
 	}
-	w.lastUse = now
+	room := w.limit == 0 || w.load < w.limit
+	w.waiting = queued && w.limit > 0 && (w.waiting || !room)
+	return queued && room
 }
 
-// hopeless reports whether c has been held back until it is unlikely to finish
-// in time. A chunk that has hardly waited always gets its chance, which also
-// keeps the estimate fresh.
+// hopeless reports whether c, the head of the queue, has waited for room until it is
+// unlikely to finish in time. The last chunk is kept while it has any chance, since
+// the node would otherwise have nothing to do.
 func (w *window) hopeless(c *Chunk, now time.Time) bool {
-	need := w.latency + max(w.latency-w.base, w.latency/4) // the part that is queueing varies most
-	return c.timeLeft(now) < need && now.Sub(c.QueuedAt) > min(need, c.budget())/4
+	left := c.timeLeft(now)
+	return w.waiting && left < w.need && (c.next != nil || left < w.base)
 }

@@ -28,7 +28,7 @@ type Node struct {
 	restUntil atomic.Pointer[time.Time]
 	link      link
 	greeted   chan Layout // from a handshake to the first load
-	seenAt    time.Time // guarded by Table.mu
+	seenAt    time.Time   // guarded by Table.mu
 }
 
 // Rest has replica reads avoid n for a while.
@@ -98,7 +98,7 @@ func (n *Node) Ask(ctx context.Context, commands ...[]string) ([][]resp.Value, e
 	for resends := 0; ; resends++ {
 		c := &lane.Chunk{
 			Request: request, Commands: len(commands), Items: len(commands),
-			Alone: true, Pinned: resends == maxResends, Background: true,
+			Pinned: resends == maxResends, Background: true,
 		}
 		n.Exchange(ctx, c)
 		switch {

@@ -10,6 +10,7 @@ package topology
 
 import (
 	"context"
+	"errors"
 	"maps"
 	"slices"
 	"sync"
@@ -21,11 +22,8 @@ import (
 
 // A Source is a way to reach a cluster.
 type Source interface {
-	// Sender returns what carries pipelines to addr. It does no I/O.
-	Sender(addr string) lane.Sender
-
-	// Forget says that the node at addr has left, and its Sender is not wanted.
-	Forget(addr string)
+	// Transport returns the way to addr. It does no I/O.
+	Transport(addr string) lane.Transport
 
 	// Layout finds out the layout, for instance with [Table.AskAround].
 	Layout(ctx context.Context, t *Table) (Layout, error)
@@ -44,6 +42,8 @@ type Config struct {
 	// Owner, if it is set, overrules the table for each key. It returns "" if it cannot say.
 	Owner func(slot int) (addr string)
 }
+
+var errLeft = errors.New("the node has left the cluster")
 
 // A Table maps slots to nodes.
 type Table struct {
@@ -165,7 +165,7 @@ func (t *Table) Node(addr string) *Node {
 	n, closed := t.nodes[addr], t.closed
 	if n == nil {
 		n = &Node{Addr: addr, greeted: make(chan Layout)}
-		n.Node = lane.NewNode(t.source.Sender(addr), &t.cfg.Lane, func() {
+		n.Node = lane.NewNode(t.source.Transport(addr), &t.cfg.Lane, func() {
 			if n.listed.Load() {
 				t.refresher.afterSilence()
 			}
@@ -281,10 +281,10 @@ func (t *Table) forgetUnseen() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for addr, n := range t.nodes {
-		if !n.listed.Load() && time.Since(n.seenAt) > forgetAfter && !n.Busy() { // Close must still reach a busy one
+		if !n.listed.Load() && time.Since(n.seenAt) > forgetAfter && !n.Busy() {
 			delete(t.nodes, addr)
 			t.owners.remove(n)
-			t.source.Forget(addr)
+			go n.Close(errLeft)
 		}
 	}
 }

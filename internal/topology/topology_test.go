@@ -19,8 +19,7 @@ import (
 // A source has no connections, and gives the layout that its func does.
 type source func(context.Context, *Table) (Layout, error)
 
-func (source) Sender(string) lane.Sender                              { return nil }
-func (source) Forget(string)                                          {}
+func (source) Transport(string) lane.Transport                        { return lane.Transport{} }
 func (s source) Layout(ctx context.Context, t *Table) (Layout, error) { return s(ctx, t) }
 
 func allOn(nodes ...Endpoint) Layout {
@@ -147,8 +146,7 @@ func TestReadersPreferTheZoneThenReplicasThenThePrimary(t *testing.T) {
 // hanging is a Source whose nodes answer nothing until it is closed.
 type hanging chan struct{}
 
-func (h hanging) Sender(string) lane.Sender                    { return h }
-func (hanging) Forget(string)                                  {}
+func (h hanging) Transport(string) lane.Transport              { return lane.Transport{Sender: h} }
 func (hanging) Layout(context.Context, *Table) (Layout, error) { return Layout{}, io.EOF }
 func (hanging) DropIdle()                                      {}
 
@@ -163,7 +161,7 @@ func TestCloseEndsAWriteOnANodeThatLeftLongAgo(t *testing.T) {
 		source := make(hanging)
 		table := New(source, Config{})
 		table.Apply(allOn(Endpoint{Addr: "old:1"}))
-		write := &lane.Chunk{Commands: 1, Writes: true, Wakeup: lane.NewWakeup()}
+		write := &lane.Chunk{Commands: 1, Writes: true, Caller: lane.NewWakeup()}
 		table.Owner(0).Submit(write, time.Now())
 		time.Sleep(2 * forgetAfter)
 		table.Apply(allOn(Endpoint{Addr: "new:1"}))

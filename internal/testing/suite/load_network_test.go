@@ -132,20 +132,19 @@ func checkDeadIdleConnections(t *testing.T, f *fixture, kind string, budget time
 		ops = writesOf(keys, 1)
 	}
 	many := rig.KeysOn(f.cluster, 0, 300, "many:")
-	// Each round adds another kind of traffic, until there are three connections.
-	kinds := [][]redisbatch.Op{ops, readsOf(keys), writesOf(keys, 1), readsOf(many), writesOf(many, 1000)}
-	for round := 0; round < len(kinds) && f.net.OpenConns(f.addr(0)) < 3; round++ {
-		f.net.SetLatency(f.addr(0), trickle) // so that calls overlap
+	// Small calls get a connection of their own when a large one is in their way.
+	f.net.SetLatency(f.addr(0), trickle)
+	for round := 0; round < 10 && f.net.OpenConns(f.addr(0)) < 3; round++ {
 		var waits []func() []timedCall
-		for _, overlapping := range kinds[:round+1] {
-			waits = append(waits, f.offer(4, trickle/5, time.Minute, overlapping))
+		for _, overlapping := range [][]redisbatch.Op{readsOf(many), writesOf(many, 1000), ops} {
+			waits = append(waits, f.offer(2, trickle/5, time.Minute, overlapping))
 		}
 		for _, wait := range waits {
 			require.Empty(t, failedCalls(wait()))
 		}
-		f.net.Heal(f.addr(0))
-		f.awaitIdleGently()
 	}
+	f.net.Heal(f.addr(0))
+	f.awaitIdleGently()
 	require.Greater(t, f.net.OpenConns(f.addr(0)), lossesAllowed["writes"], "too few connections for this test")
 
 	kill()

@@ -313,8 +313,11 @@ func TestOpenKeepsToMaxActiveConns(t *testing.T) {
 				callers.Go(func() {
 					for range 10 {
 						key := fmt.Sprint(caller)
-						_, err := f.Do(t.Context(), []redisbatch.Op{redisbatch.Put(key, nil, 0), redisbatch.Get(key)})
+						// Large and small reads and writes would each like a connection.
+						keys := keysOf(key, []int{1, 200}[caller%2])
+						_, err := f.Do(t.Context(), [][]redisbatch.Op{readsOf(keys), writesOf(keys, 1)}[caller/2%2])
 						assert.NoError(t, err)
+						time.Sleep(time.Duration(caller) * time.Millisecond)
 					}
 				})
 			}

@@ -1,17 +1,42 @@
-// Package lane carries chunks of commands to one node. It owns the node's
-// queues: which chunks share a pipeline, how much may be on the wire, what is
-// shed, and whether a chunk was sent. It does no I/O itself: that is a [Sender]'s.
-//
-// A [Node] has four lanes, for small and bulk reads and writes, so that a small
-// call never waits behind a large one, nor a read behind a blocked write. A
-// watchdog runs while the node has work, and deals with what has stopped moving.
-//
-// Locks are taken in the order Node.mu, Pipeline.mu. Neither is held during I/O.
 package lane
 
 import "time"
 
-// A Sender moves the bytes of pipelines to and from one node.
+// A Transport is the way to one node. Exactly one of its fields is set.
+type Transport struct {
+	// Dial makes a connection that is ready for commands, and that the Node then owns.
+	Dial func() (Conn, error)
+
+	Sender Sender
+}
+
+// A Conn is a connection. One goroutine may read while another writes.
+type Conn interface {
+	// Read and Write block until pause at most, unless that is zero. Either may return
+	// early with no error, and can then be called again.
+	Read(p []byte, pause time.Time) (int, error)
+	Write(p []byte, pause time.Time) (int, error)
+
+	// CanPause reports whether Read, and a Write of so many bytes, obey a pause.
+	CanPause(bytes int) bool
+
+	// Close ends the I/O under way.
+	Close() error
+
+	// Peer returns the remote address.
+	Peer() string
+
+	// Expired reports whether the connection, last used at usedAt, is too old for more work.
+	Expired(usedAt, now time.Time) bool
+
+	// HungUp reports whether the server has closed the idle connection, or written to it.
+	HungUp() bool
+
+	// Misdirected reports whether an error reply shows that the connection cannot serve.
+	Misdirected(reply []byte) bool
+}
+
+// A Sender runs pipelines on connections that belong to someone else.
 type Sender interface {
 	// Send takes a connection, writes each request that p releases, and writes
 	// the replies to p until p has them all. The error says why it could not.
@@ -20,23 +45,6 @@ type Sender interface {
 	// DropIdle keeps the connections that are idle now from carrying anything
 	// more, unless they prove to be alive.
 	DropIdle()
-}
-
-// A Stepper is a Sender that lets the caller's goroutine begin a pipeline. Send
-// then completes it, without blocking if Read has reported it over.
-type Stepper interface {
-	// Write sends p on an idle connection, as far as it can before the deadline.
-	// It reports whether all of it went.
-	Write(p *Pipeline, deadline time.Time) bool
-
-	// Read takes replies until the deadline, and reports whether p is over.
-	Read(p *Pipeline, deadline time.Time) bool
-}
-
-// An ErrorWatcher is a connection that, once it is attached to a pipeline, is shown
-// the error replies. That happens inside [Pipeline.Write], with the pipeline's lock held.
-type ErrorWatcher interface {
-	NoteErrorReply(reply []byte)
 }
 
 // Outcome says how a pipeline or a chunk ended.
@@ -48,7 +56,7 @@ const (
 	Unreachable                // no connection could be made, so nothing was sent
 	Silent                     // the node stopped answering for too long
 	Broken                     // the connection failed, or the replies were malformed
-	Stale                      // a connection that had been idle failed before any reply
+	Stale                      // a connection that had worked failed before any of the chunk's replies
 	Refused                    // something in this process declined; that says nothing of the node
 	Gone                       // the client, or its part for this node, is closed
 	Panicked                   // a hook, a dialer or a connection panicked

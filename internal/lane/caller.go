@@ -1,0 +1,85 @@
+package lane
+
+import (
+	"sync/atomic"
+	"time"
+)
+
+// maxLoneCalls is the most calls that may be running for one to do its own I/O. With
+// more, sharing pipelines saves more than goroutines cost.
+const maxLoneCalls = 2
+
+// A Caller is the goroutine of one call, as its chunks know it. This file alone decides
+// whether that goroutine does the call's I/O itself, which saves two goroutine
+// switches for each node: half the time of a small call.
+type Caller struct {
+	// C has a token after any chunk has come back, so no return can go unnoticed. It
+	// may also have one for nothing.
+	C chan struct{}
+
+	underWay atomic.Int32 // chunks
+
+	until  time.Time // how long it may do I/O, deaf to its context; zero if it may not
+	unread []unread
+	next   int // in unread
+}
+
+// An unread is a chunk that the caller has written itself.
+type unread struct {
+	conn  *conn
+	chunk *Chunk
+}
+
+// NewWakeup returns a Caller with no chunk under way.
+func NewWakeup() *Caller { return &Caller{C: make(chan struct{}, 1)} }
+
+func (k *Caller) wake() {
+	k.underWay.Add(-1)
+	select {
+	case k.C <- struct{}{}:
+	default:
+	}
+}
+
+// Offer offers the goroutine for the I/O of the chunks that it submits next. It must
+// then call [Caller.Read] until that reports false. running is the number of the
+// Client's calls, and deadline is that of this one, or zero.
+func (k *Caller) Offer(running int, deadline time.Time) {
+	if running > maxLoneCalls || k.underWay.Load() > 0 {
+		return
+	}
+	now, limit := time.Now(), tick
+	if !deadline.IsZero() {
+		limit = min(limit, deadline.Sub(now)/4)
+	}
+	k.until = now.Add(limit)
+}
+
+// claim returns the connection on which the caller should write c itself, or nil. c
+// is queued in l. It needs Node.mu held.
+func (k *Caller) claim(carrier carrier, l *lane, c *Chunk, now time.Time) *conn {
+	p, own := carrier.(*pool)
+	if !own || !now.Before(k.until) || c.OneOfSeveral || l.queue.tail != c || l.next(now) != c {
+		return nil
+	}
+	if conn := p.pick(l, now); conn != nil && conn.idle() && conn.socket.CanPause(len(c.Request)) {
+		k.unread = append(k.unread, unread{conn, c})
+		return conn
+	}
+	return nil
+}
+
+// Read reads the replies to the next chunk that the caller has written itself, and
+// reports whether there was one. It leaves a slow node to a goroutine, so that one
+// holds up no other. The chunk's Back says whether it is done.
+func (k *Caller) Read() bool {
+	if k.next == len(k.unread) {
+		clear(k.unread)
+		k.until, k.unread, k.next = time.Time{}, k.unread[:0], 0
+		return false
+	}
+	next := k.unread[k.next]
+	k.next++
+	next.conn.readFor(next.chunk, k.until)
+	return true
+}

@@ -1,0 +1,52 @@
+package lane
+
+// A queue is a list of unsent chunks, oldest first. Node.mu guards it.
+type queue struct {
+	head, tail *Chunk
+	items      int
+}
+
+// push inserts c by the time at which it was queued.
+func (q *queue) push(c *Chunk) {
+	c.queue, c.prev, c.next = q, q.tail, nil
+	for c.prev != nil && c.prev.QueuedAt.After(c.QueuedAt) {
+		c.prev, c.next = c.prev.prev, c.prev
+	}
+	*q.after(c.prev), *q.before(c.next) = c, c
+	q.items += c.Items
+}
+
+func (q *queue) remove(c *Chunk) {
+	*q.after(c.prev), *q.before(c.next) = c.next, c.prev
+	c.queue, c.prev, c.next = nil, nil, nil
+	q.items -= c.Items
+}
+
+// after returns the link to the chunk that follows c, or to the first if c is nil.
+func (q *queue) after(c *Chunk) **Chunk {
+	if c == nil {
+		return &q.head
+	}
+	return &c.next
+}
+
+func (q *queue) before(c *Chunk) **Chunk {
+	if c == nil {
+		return &q.tail
+	}
+	return &c.prev
+}
+
+// take removes the chunks that meet a condition, and passes each to then.
+func (q *queue) take(condition func(*Chunk) bool, then func(*Chunk)) {
+	for c := q.head; c != nil; {
+		next := c.next
+		if condition(c) {
+			q.remove(c)
+			then(c)
+		}
+		c = next
+	}
+}
+
+func always(*Chunk) bool { return true }
