@@ -26,7 +26,7 @@ func filledCluster(t *testing.T, keys []string) *clustertest.Cluster {
 
 // dataCommands counts the reads and writes that have reached a cluster of three.
 func dataCommands(c rig.Cluster) (n int) {
-	for _, name := range []string{"get", "mget", "set", "mset", "eval", "unlink"} {
+	for _, name := range []string{"get", "mget", "set", "mset", "eval", "evalsha", "unlink"} {
 		n += total(c.CommandCount, name)
 	}
 	return n + total(c.ErrorCount, "MOVED")
