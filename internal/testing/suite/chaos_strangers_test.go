@@ -18,7 +18,7 @@ import (
 // strangersChaos is virtualChaos with two retired seeds that answer sooner than the
 // cluster: a node of another cluster, and a forgotten node that still claims a third
 // of the slots. No op may reach either.
-func strangersChaos(t *testing.T, way rig.Way, seed uint64, play func(c *chaos)) (c *chaos) {
+func strangersChaos(t *testing.T, way rig.Way, seed uint64, play func(c *chaos)) {
 	if way == rig.New {
 		t.Skip("go-redis dials New's connections, and does not check whom they reach")
 	}
@@ -28,7 +28,7 @@ func strangersChaos(t *testing.T, way rig.Way, seed uint64, play func(c *chaos))
 		forgotten.tells(primariesOnly(forgotten.listing, listings[1], listings[2])...)
 		spare, err := other.AddPrimary()
 		require.NoError(t, err)
-		c = newChaos(t, way, ours, seed, other.Addrs()[spare], forgotten.addr)
+		c := newChaos(t, way, ours, seed, other.Addrs()[spare], forgotten.addr)
 		c.other = other
 		play(c)
 		assert.Zero(t, forgotten.takeServed(), "ops reached the forgotten node")
@@ -39,7 +39,6 @@ func strangersChaos(t *testing.T, way rig.Way, seed uint64, play func(c *chaos))
 			}
 		}
 	})
-	return c
 }
 
 // lendAddress gives a node's address to the node of the other cluster that owns the

@@ -67,41 +67,28 @@ func farCluster(t *testing.T) *clustertest.Cluster {
 }
 
 // virtualChaos plays a round in virtual time.
-func virtualChaos(t *testing.T, way rig.Way, seed uint64, play func(c *chaos)) (c *chaos) {
-	rig.Bubble(t, func(t *testing.T) {
-		c = newChaos(t, way, farCluster(t), seed)
-		play(c)
-	})
-	return c
+func virtualChaos(t *testing.T, way rig.Way, seed uint64, play func(c *chaos)) {
+	rig.Bubble(t, func(t *testing.T) { play(newChaos(t, way, farCluster(t), seed)) })
 }
 
 // realChaos plays a round on real servers.
-func realChaos(t *testing.T, way rig.Way, seed uint64, play func(c *chaos)) (c *chaos) {
-	t.Run("real", func(t *testing.T) {
-		c = newChaos(t, way, rig.SharedReal(t), seed)
-		play(c)
-	})
-	return c
+func realChaos(t *testing.T, way rig.Way, seed uint64, play func(c *chaos)) {
+	t.Run("real", func(t *testing.T) { play(newChaos(t, way, rig.SharedReal(t), seed)) })
 }
 
 // checkChaos plays rounds each way until -chaos.ops is reached, and checks the
 // history of each. Rounds keep the memory of a long run small.
-func checkChaos(t *testing.T, round func(*testing.T, rig.Way, uint64, func(*chaos)) *chaos, play func(c *chaos)) {
+func checkChaos(t *testing.T, round func(*testing.T, rig.Way, uint64, func(*chaos)), play func(c *chaos)) {
 	rig.EachWay(t, func(t *testing.T, way rig.Way) {
 		var ops, ok, failed, unknown, shed, faults int64
 		for seed := rig.Seed(t); !t.Failed() && ops <= *chaosOps; seed++ {
-			c := round(t, way, seed, play)
+			var c *chaos
+			func() {
+				defer func() { c.judge(t) }() // a bubble that has failed ends this goroutine
+				round(t, way, seed, func(started *chaos) { c = started; play(c) })
+			}()
 			if c == nil {
 				t.Skip("the round did not start")
-			}
-			wrong, tooHard := c.history.check()
-			if keys := slices.Concat(wrong, tooHard); len(keys) > 0 || t.Failed() {
-				path, err := c.history.save(os.TempDir(), c.keysToSave(keys))
-				require.NoError(t, err)
-				t.Errorf("with seed %d, these keys have a wrong history: %q; too hard to check: %q; saved in %s", seed, wrong, tooHard, path)
-			}
-			if len(wrong) > 0 {
-				t.Log(c.history.describe(wrong[0])) // the file may not outlive a CI job
 			}
 			ops, shed, faults = ops+c.issued.Load(), shed+c.shed.Load(), faults+int64(len(c.history.faults))
 			ok, failed, unknown = ok+c.count(redisbatch.OK), failed+c.count(redisbatch.Failed), unknown+c.count(redisbatch.Unknown)
@@ -110,12 +97,25 @@ func checkChaos(t *testing.T, round func(*testing.T, rig.Way, uint64, func(*chao
 	})
 }
 
-// keysToSave returns suspects, or every key if there is none.
-func (c *chaos) keysToSave(suspects []string) []string {
-	if len(suspects) > 0 {
-		return suspects
+// judge checks the history of a round that is over, and saves it if t has failed.
+// c is nil if the round never started.
+func (c *chaos) judge(t *testing.T) {
+	if c == nil {
+		return
 	}
-	return slices.Sorted(maps.Keys(c.history.calls))
+	wrong, tooHard := c.history.check()
+	keys := slices.Concat(wrong, tooHard)
+	if len(keys) > 0 {
+		t.Errorf("these keys have a wrong history: %q; too hard to check: %q", wrong, tooHard)
+		t.Log(c.history.describe(keys[0])) // the file may not outlive a CI job
+	} else if t.Failed() {
+		keys = slices.Sorted(maps.Keys(c.history.calls))
+	} else {
+		return
+	}
+	path, err := c.history.save(os.TempDir(), keys)
+	assert.NoError(t, err)
+	t.Logf("the history of the round with seed %d is saved in %s", c.seed, path)
 }
 
 func (c *chaos) count(status redisbatch.Status) int64 { return c.tally[status].Load() }
@@ -309,7 +309,9 @@ func TestChaosOfReshardingRealServersFailsNoItem(t *testing.T) {
 
 func TestChaosCatchesWritesThatAreSentTwiceAndSavesTheEvidence(t *testing.T) {
 	rig.EachWay(t, func(t *testing.T, way rig.Way) {
-		c := virtualChaos(t, way, rig.Seed(t), func(c *chaos) {
+		var c *chaos
+		virtualChaos(t, way, rig.Seed(t), func(started *chaos) {
+			c = started
 			c.careless = true
 			c.cutConnections()
 			c.run(patiently, nil)

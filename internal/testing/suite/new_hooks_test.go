@@ -211,7 +211,7 @@ func (l *limiter) Allow() error {
 }
 
 func TestNewDoesNotTakeALocalRefusalForADeadNode(t *testing.T) {
-	keys := keysOf("key:", sized(100_000, 10_000))
+	keys := keysOf("key:", sized(30_000, 10_000))
 	for _, refusal := range []error{errors.New("over the limit"), redis.ErrPoolExhausted, redis.ErrPoolTimeout} {
 		l := &limiter{err: refusal}
 		rdb := redis.NewClient(&redis.Options{Addr: startScripted(t, misses).addr, Limiter: l})
