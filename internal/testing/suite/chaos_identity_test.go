@@ -24,8 +24,8 @@ type strangers struct {
 // chaosAmongStrangers is virtualChaos with two more seeds: one that is retired and
 // belongs to another cluster, and a forgotten node that still claims slots. Both are
 // nearer than the cluster.
-func chaosAmongStrangers(s *strangers) func(*testing.T, rig.Way, uint64, func(*chaos)) *chaos {
-	return func(t *testing.T, way rig.Way, seed uint64, play func(*chaos)) (c *chaos) {
+func chaosAmongStrangers(s *strangers) func(*testing.T, rig.Way, uint64, func(*chaos)) {
+	return func(t *testing.T, way rig.Way, seed uint64, play func(*chaos)) {
 		if way == rig.New {
 			t.Skip("go-redis makes New's connections, and does not let them be checked")
 		}
@@ -42,12 +42,11 @@ func chaosAmongStrangers(s *strangers) func(*testing.T, rig.Way, uint64, func(*c
 			seeds := append(cluster.Addrs(), s.other.Addrs()[0], s.forgotten[0].addr)
 			f := s.board.client(t, way, seeds, &redisbatch.Options{RetryBackoff: 2 * time.Millisecond})
 			f.cluster = cluster
-			c = &chaos{fixture: f, history: newHistory(), seed: seed}
+			c := &chaos{fixture: f, history: newHistory(), seed: seed}
 			play(c)
 			assert.Zero(t, dataCommands(s.other), "commands reached the other cluster")
 			assert.Zero(t, s.forgotten[0].takeServed()+s.forgotten[1].takeServed(), "commands reached a forgotten node")
 		})
-		return c
 	}
 }
 

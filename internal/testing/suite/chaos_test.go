@@ -39,7 +39,6 @@ type chaos struct {
 	*fixture
 	history *history
 	seed    uint64
-	other   *clustertest.Cluster // nil unless made by strangersChaos
 
 	// careless makes callers send Unknown writes again and report only the second
 	// answer, as a client without the at-most-once rule would.
@@ -49,10 +48,9 @@ type chaos struct {
 	tally               [redisbatch.Failed + 1]atomic.Int64 // by Status
 }
 
-func newChaos(t *testing.T, way rig.Way, cluster rig.Cluster, seed uint64, moreSeeds ...string) *chaos {
+func newChaos(t *testing.T, way rig.Way, cluster rig.Cluster, seed uint64) *chaos {
 	f := newFaultyFixture(t, way, cluster, &redisbatch.Options{RetryBackoff: 2 * time.Millisecond}, func(o *redis.ClusterOptions) {
 		o.MaxRetries = 3 // to show that go-redis's own retries cannot repeat a write
-		o.Addrs = append(o.Addrs, moreSeeds...)
 	})
 	return &chaos{fixture: f, history: newHistory(), seed: seed}
 }
