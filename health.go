@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"slices"
 	"sync"
 	"time"
@@ -45,13 +44,44 @@ func (c *Client) Ping(ctx context.Context) error {
 
 func ping(ctx context.Context, n *topology.Node) error {
 	replies, err := n.Ask(ctx, []string{"ping"})
-	if failure, ok := errors.AsType[*topology.Error](err); ok {
-		return &NodeError{n.Addr, failure.Err}
-	} else if err != nil {
-		return fmt.Errorf("redisbatch: %w", err)
+	if err != nil {
+		return &NodeError{n.Addr, errors.Unwrap(err)} // err names the node too
 	}
 	if reply := replies[0][0]; reply.Kind == resp.Error && errorreply.Code(string(reply.Data)) != "NOPERM" {
 		return &NodeError{n.Addr, errorreply.New(string(reply.Data))}
 	}
 	return nil
+}
+
+// NodeStats is what a Client knows of one node at one moment.
+type NodeStats struct {
+	Addr    string
+	Replica bool
+	Healthy bool // false from when it fails or falls silent until it answers again
+
+	Conns    int // open connections, those of Trackers included; 0 with New
+	Queued   int // items that wait to be sent
+	InFlight int // items that were sent, and wait for replies
+
+	// These only grow, for as long as the node is listed.
+	Dials int // attempts to connect; 0 with New
+	Shed  int // items that failed with ErrShed
+}
+
+// Stats lists the nodes in the order of their addresses: the primaries, their replicas,
+// and any other to which there is a connection. It does no I/O, so it is empty before
+// the first call, and learns that a node is unhealthy only from calls or [Client.Ping].
+func (c *Client) Stats() []NodeStats {
+	var all []NodeStats
+	for n, role := range c.table.Roles() {
+		s, tracking := n.Stats(), &n.Tracking
+		if conns := s.Conns + int(tracking.Conns.Load()); role != topology.NoRole || conns > 0 {
+			all = append(all, NodeStats{
+				Addr: n.Addr, Replica: role == topology.Replica, Healthy: !n.Suspect(), Conns: conns,
+				Queued: s.Queued, InFlight: s.InFlight, Dials: s.Dials + int(tracking.Dials.Load()), Shed: s.Shed,
+			})
+		}
+	}
+	slices.SortFunc(all, func(a, b NodeStats) int { return cmp.Compare(a.Addr, b.Addr) })
+	return all
 }

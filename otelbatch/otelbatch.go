@@ -13,7 +13,7 @@
 //	db.namespace                        both: the database that the client was configured with
 //	error.type                          both, on failure
 //	db.response.status_code             both, for a server's error reply
-//	server.address, server.port         child; not with Sentinel, where go-redis does not tell them
+//	server.address, server.port         child; not with New on Sentinel, where go-redis does not tell them
 //	network.peer.address, .port         child; with New, only if the node is known by its IP address
 //	redisbatch.items                    both
 //	redisbatch.items.ok, .not_found,    both: the items that it finished
@@ -25,8 +25,8 @@
 //
 // # Metrics
 //
-// All have db.system.name and db.operation.name. For a cache's metrics, see
-// [ObserveCache] and [OnLoad].
+// All have db.system.name and db.operation.name. For the nodes and their connections,
+// see [ObserveClient], and for a cache [ObserveCache] and [OnLoad].
 //
 //	db.client.operation.duration   histogram of calls, in seconds, with db.namespace and error.type
 //	redisbatch.batch.size          histogram of items in a call

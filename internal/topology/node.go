@@ -22,6 +22,9 @@ type Node struct {
 
 	Dialect dialect.Dialect
 
+	// Tracking counts the connections that trackers make for themselves.
+	Tracking struct{ Conns, Dials atomic.Int64 }
+
 	replicas  atomic.Pointer[[]*Node]
 	near      atomic.Bool // it is in the client's zone
 	listed    atomic.Bool // the table sends work to it
@@ -30,6 +33,9 @@ type Node struct {
 	greeted   chan Layout // from a handshake to the first load
 	seenAt    time.Time   // guarded by Table.mu
 }
+
+// Busy reports whether n has work, or a tracker's connection.
+func (n *Node) Busy() bool { return n.Tracking.Conns.Load() > 0 || n.Node.Busy() }
 
 // Rest has replica reads avoid n for a while.
 func (n *Node) Rest() {

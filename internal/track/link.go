@@ -78,10 +78,14 @@ func (l *link) report(err error) { l.tracker.report(&topology.Error{Addr: l.addr
 // serve tracks on one connection, and returns why it has ended.
 func (l *link) serve(ctx context.Context) error {
 	cfg := &l.tracker.cfg
+	counts := &cfg.Table.Node(l.addr).Tracking
+	counts.Dials.Add(1)
 	socket, generation, err := cfg.Dialer.Dial(l.addr, 3)
 	if err != nil {
 		return err
 	}
+	counts.Conns.Add(1)
+	defer counts.Conns.Add(-1)
 	c := openConn(ctx, &l.tracker.running, socket, l.notice)
 	defer c.fail(net.ErrClosed)
 

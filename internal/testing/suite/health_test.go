@@ -3,6 +3,8 @@ package suite
 import (
 	"context"
 	"errors"
+	"slices"
+	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -12,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/redisbatch/redisbatch"
+	"github.com/redisbatch/redisbatch/clustertest"
 	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
 
@@ -27,6 +30,14 @@ func nodesBlamedIn(err error) (addrs []string) {
 	return addrs
 }
 
+func statsOf(f *fixture, node int) redisbatch.NodeStats {
+	f.t.Helper()
+	all := f.Stats()
+	i := slices.IndexFunc(all, func(s redisbatch.NodeStats) bool { return s.Addr == f.addr(node) })
+	require.GreaterOrEqual(f.t, i, 0, all)
+	return all[i]
+}
+
 func TestPingNamesEachNodeThatDoesNotAnswerWithinItsDeadline(t *testing.T) {
 	virtual(t, func(t *testing.T, f *fixture) {
 		require.NoError(t, f.Ping(t.Context()))
@@ -39,10 +50,12 @@ func TestPingNamesEachNodeThatDoesNotAnswerWithinItsDeadline(t *testing.T) {
 			assert.True(t, redisbatch.Retryable(err), err)
 			time.Sleep(time.Second)
 		}
+		assert.Equal(t, []bool{true, false, false}, []bool{statsOf(f, 0).Healthy, statsOf(f, 1).Healthy, statsOf(f, 2).Healthy})
 
 		require.NoError(t, errors.Join(f.cluster.Resume(1), f.cluster.Restart(2)))
 		time.Sleep(time.Second)
 		require.NoError(t, f.Ping(within(t, deadline)))
+		assert.True(t, statsOf(f, 1).Healthy && statsOf(f, 2).Healthy)
 
 		require.NoError(t, f.Shut())
 		assert.ErrorIs(t, f.Ping(t.Context()), redis.ErrClosed)
@@ -72,6 +85,7 @@ func TestPingWarmsTheClientUp(t *testing.T) {
 		for node := range 3 {
 			f.net.SetLatency(f.addr(node), roundTrip)
 		}
+		assert.Empty(t, f.Stats())
 		require.NoError(t, f.Ping(t.Context()))
 		start := time.Now()
 		_, err := f.GetMany(t.Context(), keysOf("key:", 30))
@@ -103,5 +117,87 @@ func TestPingPassesWithoutPermissionButNotOnABusyOrLockedServer(t *testing.T) {
 		require.NoError(t, admin.ScriptKill(t.Context()).Err())
 		script.Wait()
 		require.NoError(t, admin.ConfigSet(t.Context(), "lua-time-limit", "5000").Err())
+	})
+}
+
+func TestStatsAgreeWithClientList(t *testing.T) {
+	cluster := rig.SharedReal(t)
+	var conns *rig.Connections
+	f := newFixture(t, rig.Open, cluster, nil, watched(&conns), func(o *redis.ClusterOptions) { o.ClientName = "counted" })
+	agree := func(trackers int) {
+		t.Helper()
+		var stats []redisbatch.NodeStats
+		require.True(t, rig.Eventually(func() bool {
+			stats = f.Stats()
+			agreed, dials := len(stats) == 3, 0
+			for node := range 3 {
+				list, s := cluster.Admin(node).ClientList(t.Context()).Val(), statsOf(f, node)
+				agreed = agreed && s.Conns == strings.Count(list, " name=counted ") && strings.Count(list, " flags=tB ") == trackers
+				agreed = agreed && s.Healthy && !s.Replica && s.Queued+s.InFlight == 0
+				dials += s.Dials
+			}
+			return agreed && dials == conns.Dialled()
+		}), "%+v", &stats)
+	}
+	require.NoError(t, f.Ping(t.Context()))
+	agree(0)
+	assert.Positive(t, statsOf(f, 0).Conns)
+
+	var callers sync.WaitGroup
+	for _, size := range []int{1, 10, 5000, 20_000} {
+		callers.Go(func() {
+			_, err := f.PutMany(t.Context(), itemsOf(keysOf("key:", size), 0))
+			assert.NoError(t, err)
+		})
+	}
+	callers.Wait()
+	agree(0)
+
+	tracker, err := f.Track(redisbatch.TrackOptions{OnChange: func([]string) {}})
+	require.NoError(t, err)
+	agree(1)
+	require.NoError(t, tracker.Close())
+	agree(0)
+
+	require.NoError(t, f.Close())
+	assert.True(t, rig.Eventually(func() bool {
+		return !slices.ContainsFunc(f.Stats(), func(s redisbatch.NodeStats) bool { return s.Conns > 0 })
+	}))
+}
+
+func TestStatsCountTheItemsThatWaitAndThoseThatAreShed(t *testing.T) {
+	rig.Virtual(t, func(t *testing.T, way rig.Way, cluster *clustertest.Cluster) {
+		f := newFaultyFixture(t, way, cluster, nil)
+		keys := rig.KeysOn(cluster, 0, 20, "key:")
+		f.store(keys...)
+		f.net.SetServiceTime(f.addr(0), 100*time.Microsecond) // 500 calls a second
+
+		var (
+			callers             sync.WaitGroup
+			mu                  sync.Mutex
+			shed, queued, onWay int
+		)
+		for range 1500 {
+			callers.Go(func() {
+				results, _ := f.PutMany(within(t, deadline), itemsOf(keys, time.Hour))
+				mu.Lock()
+				defer mu.Unlock()
+				for _, result := range results {
+					if errors.Is(result.Err, redisbatch.ErrShed) {
+						shed++
+					}
+				}
+			})
+			time.Sleep(time.Millisecond)
+			now := statsOf(f, 0)
+			queued, onWay = max(queued, now.Queued), max(onWay, now.InFlight)
+		}
+		callers.Wait()
+		f.awaitIdle()
+		assert.GreaterOrEqual(t, min(queued, onWay, shed), len(keys), "queued %d, in flight %d, shed %d", queued, onWay, shed)
+		after := statsOf(f, 0)
+		assert.Equal(t, []int{0, 0, shed}, []int{after.Queued, after.InFlight, after.Shed})
+		assert.Equal(t, way == rig.Open, after.Conns > 0)
+		assert.Zero(t, statsOf(f, 1).Shed)
 	})
 }

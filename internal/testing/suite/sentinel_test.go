@@ -54,6 +54,11 @@ func TestSentinelServesTheDatabaseThatWasAskedForAndItsReplicas(t *testing.T) {
 		exchanges := log.take()
 		return len(exchanges) == 1 && exchanges[0].Addr == group.Replica().Addr()
 	}), "the replica alone answers a read")
+	isReplica := map[string]bool{}
+	for _, node := range f.Stats() {
+		isReplica[node.Addr] = node.Replica
+	}
+	assert.Equal(t, map[string]bool{group.Primary().Addr(): false, group.Replica().Addr(): true}, isReplica)
 
 	_, err := openURL(t, url+"-typo", nil).GetMany(t.Context(), []string{"key"})
 	assert.ErrorContains(t, err, "no master is named primary-typo")
