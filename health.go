@@ -39,7 +39,11 @@ func (c *Client) Ping(ctx context.Context) error {
 		asking.Go(func() { errs[i] = ping(ctx, n) })
 	}
 	asking.Wait()
-	return errors.Join(errs...)
+	err := errors.Join(errs...)
+	if err != nil {
+		c.table.RefreshSoon() // A service that is not ready gets no calls that would find a successor.
+	}
+	return err
 }
 
 func ping(ctx context.Context, n *topology.Node) error {
@@ -77,7 +81,7 @@ func (c *Client) Stats() []NodeStats {
 		s, tracking := n.Stats(), &n.Tracking
 		if conns := s.Conns + int(tracking.Conns.Load()); role != topology.NoRole || conns > 0 {
 			all = append(all, NodeStats{
-				Addr: n.Addr, Replica: role == topology.Replica, Healthy: !n.Suspect(), Conns: conns,
+				Addr: n.Addr, Replica: role == topology.Replica, Healthy: s.Healthy, Conns: conns,
 				Queued: s.Queued, InFlight: s.InFlight, Dials: s.Dials + int(tracking.Dials.Load()), Shed: s.Shed,
 			})
 		}

@@ -33,6 +33,7 @@ type health struct {
 	current atomic.Uint32 // a state
 	err     error         // why it is unreachable, refusing or closed
 	since   time.Time     // when it was last healthy
+	lapsed  bool          // it is healthy only because its trouble was forgotten
 
 	silence  time.Duration // how long the node has owed an answer and sent nothing
 	answered time.Time     // the start of the latest request or dial that it has answered
@@ -56,7 +57,7 @@ func (h *health) heard(start, now time.Time) {
 	if start.After(h.answered) {
 		h.answered = start
 	}
-	if h.silence = 0; h.state() != healthy {
+	if h.silence, h.lapsed = 0, false; h.state() != healthy {
 		h.become(healthy, nil, now)
 	}
 }

@@ -287,15 +287,17 @@ func (n *Node) StreamShare() int {
 
 // Stats is a node's figures at one moment.
 type Stats struct {
-	Conns            int // that the Node owns
-	Queued, InFlight int // items
-	Dials, Shed      int // since the Node was made; Shed counts items
+	Healthy          bool // unlike Suspect, it is not reset while the node is not needed
+	Conns            int  // that the Node owns
+	Queued, InFlight int  // items
+	Dials, Shed      int  // since the Node was made; Shed counts items
 }
 
 // Stats does no I/O.
 func (n *Node) Stats() (s Stats) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
+	s.Healthy = !n.Suspect() && !n.health.lapsed
 	for i := range n.lanes {
 		l := &n.lanes[i]
 		s.Queued, s.Shed = s.Queued+l.queue.items+l.held.items, s.Shed+l.shed

@@ -144,7 +144,9 @@ func (w *watchdog) giveUp(now time.Time) {
 			n.carrier.abort(p, Withdrawn, nil)
 		}
 	}
+	lapsed := n.health.lapsed || n.Suspect()
 	n.health.heard(time.Time{}, now)
+	n.health.lapsed = lapsed
 	w.holdLanes(now)
 }
 

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -76,6 +77,24 @@ func TestAColdPingNamesAFrozenNodeToo(t *testing.T) {
 			assert.Equal(t, cluster.Addrs()[1:2], nodesBlamedIn(err))
 		})
 	}
+}
+
+func TestPingAloneFindsTheSuccessorOfADeadPrimary(t *testing.T) {
+	rig.Bubble(t, func(t *testing.T) {
+		cluster := rig.Fake(t, 2)
+		var primary atomic.Int32
+		f := newFixture(t, rig.Open, cluster, nil, func(o *redis.ClusterOptions) {
+			o.ClusterSlots = func(context.Context) ([]redis.ClusterSlot, error) {
+				return []redis.ClusterSlot{{End: redisbatch.NumSlots - 1, Nodes: []redis.ClusterNode{{Addr: cluster.Addrs()[primary.Load()]}}}}, nil
+			}
+		})
+		require.NoError(t, f.Ping(t.Context()))
+		require.NoError(t, cluster.Stop(0))
+		primary.Store(1)
+		require.Error(t, f.Ping(within(t, deadline)))
+		time.Sleep(time.Second)
+		assert.NoError(t, f.Ping(within(t, deadline)))
+	})
 }
 
 func TestPingWarmsTheClientUp(t *testing.T) {
