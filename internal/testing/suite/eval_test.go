@@ -116,7 +116,7 @@ func TestAnOpOnSeveralKeysIsNeverSplitByAMigration(t *testing.T) {
 			results, _ := f.Do(t.Context(), []redisbatch.Op{
 				redisbatch.Increment(from, 10, 0), mover, redisbatch.Increment(to, 10, 0), redisbatch.Get(from), mover, redisbatch.Get(to),
 			})
-			require.Equal(t, "[OK Failed OK OK Failed OK]", fmt.Sprint(statuses(results)), "ops on one key do not notice")
+			require.Equal(t, "[OK Failed OK OK Failed OK]", fmt.Sprintf("%v", statuses(results)), "ops on one key do not notice")
 			assert.True(t, redisbatch.Retryable(results[1].Err), results[1].Err)
 			assert.True(t, redisbatch.Retryable(results[4].Err), results[4].Err)
 			assert.Equal(t, results[0].Reply.Bytes(), results[3].Value)
@@ -139,7 +139,7 @@ func TestAnUnknownEvalStopsTheUnsentOpsOnEachOfItsKeysOnly(t *testing.T) {
 			redisbatch.Eval(`redis.call('SET', KEYS[2], 1) error('oops')`, []string{"{t}a", "{t}b"}),
 			redisbatch.Get("{t}a"), moversOf("{t}c", "{t}b")[0], redisbatch.Increment("{t}c", 1, 0),
 		})
-		assert.Equal(t, "[Unknown Failed Failed OK]", fmt.Sprint(statuses(results)))
+		assert.Equal(t, "[Unknown Failed Failed OK]", fmt.Sprintf("%v", statuses(results)))
 	})
 }
 

@@ -153,7 +153,7 @@ func requireTrueJournal(t *testing.T, f *fixture, key, pattern string, results [
 	t.Helper()
 	list, err := f.rdb.LRange(t.Context(), key, 1, -1).Result()
 	require.NoError(t, err)
-	story := fmt.Sprint(key, ": ", statuses(results), " left ", list)
+	story := fmt.Sprintf("%s: %v left %v", key, statuses(results), list)
 	length := 1
 	for i, result := range results {
 		ran := len(list) > 0 && list[0] == strconv.Itoa(i)
@@ -273,7 +273,7 @@ func TestALostReplyFailsTheKeysUnsentOpsAndNoOthers(t *testing.T) {
 		f.do(redisbatch.Command("RPUSH", "journal", "first"))
 		require.NoError(t, cluster.LoseReplies(cluster.NodeOf("journal"), 1))
 		results, _ := f.Do(t.Context(), append(journalOps("journal", "wrwwr"), journalOps("b", "ww")...))
-		require.Equal(t, "[Unknown Failed Unknown Failed Failed OK OK]", fmt.Sprint(statuses(results)))
+		require.Equal(t, "[Unknown Failed Unknown Failed Failed OK OK]", fmt.Sprintf("%v", statuses(results)))
 		assert.ErrorContains(t, results[3].Err, "an earlier write to the key has an unknown outcome")
 		requireTrueJournal(t, f, "journal", "wrwwr", results[:5])
 	})
