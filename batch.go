@@ -32,6 +32,7 @@ type Client struct {
 	db            int            // of a Client from New
 	readOnlyConns bool           // go-redis has sent READONLY on its connections
 
+	hedger        hedger
 	running       atomic.Int32 // calls
 	closing       atomic.Bool  // new calls are refused
 	calls, chunks sync.Pool
@@ -63,7 +64,8 @@ type Options struct {
 
 	// ReadFromReplicas sends calls that only read to replicas, so they may see
 	// a lagging value. The primary confirms every miss, and stands in for a
-	// replica that is down, loading or slow. It needs ReadOnly set in go-redis's
+	// replica that is down or loading. A read that is late is also asked of another
+	// node of the shard, which adds under 10% of reads. It needs ReadOnly set in go-redis's
 	// options.
 	ReadFromReplicas bool
 

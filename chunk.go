@@ -2,7 +2,6 @@ package redisbatch
 
 import (
 	"bytes"
-	"time"
 
 	"github.com/redisbatch/redisbatch/internal/dialect"
 	"github.com/redisbatch/redisbatch/internal/lane"
@@ -28,8 +27,7 @@ type chunk struct {
 
 	translated [3]resp.Value // room for translate
 
-	begun     *lane.Pipeline // which the caller's goroutine has written, and must now read
-	standInAt time.Time      // when another node takes over; zero if none can
+	hedge hedge
 }
 
 // A span is the items that one command or one transaction carries.

@@ -11,12 +11,6 @@ import (
 	"github.com/redisbatch/redisbatch/internal/lane"
 )
 
-const (
-	// maxStandInWait is the longest that a read waits for a node before it asks a
-	// stand-in. Waiting for an error would outlast most deadlines.
-	maxStandInWait = 500 * time.Millisecond
-)
-
 // A call is one batch on its way through plan, send and settle. It drives its parts,
 // and each part calls only those after it: retrier, planner, ledger.
 //
@@ -25,7 +19,8 @@ const (
 // return at any moment.
 //
 // An unfinished item is in exactly one place: behind another op of its sequence,
-// in unplanned, in a route's backlog, in a pause, or in a chunk that is under way.
+// in unplanned, in a route's backlog, in a pause, or in a chunk that is under way
+// (and in its twin, if it is hedged).
 type call struct {
 	client    *Client
 	ledger    ledger
@@ -34,7 +29,7 @@ type call struct {
 	retrier   retrier
 
 	underWay []*chunk
-	wakeup   *lane.Caller
+	caller   *lane.Caller
 	setbacks []setback // scratch space for settle
 
 	settings     callopt.Options
@@ -135,52 +130,66 @@ func (c *call) dispatch() {
 		}
 	}
 
-	c.wakeup.Offer(int(c.client.running.Load()), c.deadline)
+	c.caller.Offer(int(c.client.running.Load()), c.deadline)
 	for sent := true; sent; {
 		sent = false
 		for r := range c.planner.routes {
 			if c.planner.maySend(&c.planner.routes[r]) && c.ledger.ctx.Err() == nil {
-				c.submit(r)
+				k := acquireChunk(c.client)
+				c.submit(k, c.planner.cut(r, k), c.planner.routes[r].role != asPrimary)
 				sent = true
 			}
 		}
 	}
 	c.ledger.needResults()
-	for c.wakeup.Read() { // Each node's replies are settled while the later nodes are still at work.
+	for c.caller.Read() { // Each node's replies are settled while the later nodes are still at work.
 		c.collect()
 	}
 }
 
-// submit sends the next chunk of route r.
-func (c *call) submit(r int) {
-	k := acquireChunk(c.client)
-	k.encode(&c.ledger, c.planner.cut(r, k), c.client.readOnlyConns, c.client.opts.Hooks.Exchange != nil)
-	route, now := &c.planner.routes[r], time.Now()
+// submit encodes groups in k, which the planner has filled, and sends it.
+func (c *call) submit(k *chunk, groups []group, mayHedge bool) {
+	k.encode(&c.ledger, groups, c.client.readOnlyConns, c.client.opts.Hooks.Exchange != nil)
+	route, now := &c.planner.routes[k.route], time.Now()
 	k.OneOfSeveral = route.backlog.len > 0 || route.underWay > 1
-	k.Context, k.Deadline, k.Caller, k.Timed = c.ledger.ctx, c.deadline, c.wakeup, c.client.opts.Hooks.Exchange != nil
+	k.Context, k.Deadline, k.Caller, k.Timed = c.ledger.ctx, c.deadline, c.caller, c.client.opts.Hooks.Exchange != nil
 	k.MaxSilence = c.settings.MaxSilence
-	if k.role != asPrimary {
-		wait := maxStandInWait
-		if !c.deadline.IsZero() { // leave the stand-in most of the time that remains
-			wait = min(wait, c.deadline.Sub(now)/3)
-		}
-		k.standInAt = now.Add(wait)
+	if mayHedge {
+		c.client.hedger.watch(k, route.underWay, now)
+		c.caller.Limit(k.hedge.checkAt)
 	}
 	c.bytesSent += k.bytes
 	c.underWay = append(c.underWay, k)
 	k.node.Submit(&k.Chunk, now)
 }
 
+// hedgeIfLate gives k, a read that is under way, a twin on another node if it is time for one.
+func (c *call) hedgeIfLate(k *chunk) {
+	now := time.Now()
+	if now.Before(k.hedge.checkAt) || c.ledger.ctx.Err() != nil {
+		return
+	}
+	owner, as := c.client.table.Owner(c.ledger.items[k.items[0]].slot), asReplica
+	if other := c.client.hedger.consider(k, owner, now); other != nil {
+		if other == owner {
+			as = asPrimary
+		}
+		twin := acquireChunk(c.client)
+		k.hedge.twin, twin.hedge.twin = twin, k
+		c.submit(twin, c.planner.duplicate(k, twin, other, as), false)
+	}
+}
+
 // wait blocks until there may be something to do, or the context ends.
 func (c *call) wait() {
 	select {
-	case <-c.wakeup.C:
+	case <-c.caller.C:
 		return
 	default:
 	}
 	at := c.retrier.pauses.nextEnd()
 	for _, k := range c.underWay {
-		at = earlier(at, k.standInAt)
+		at = earlier(at, k.hedge.checkAt)
 	}
 	var alarm <-chan time.Time
 	if !at.IsZero() {
@@ -195,7 +204,7 @@ func (c *call) wait() {
 		closed = c.client.table.Closed()
 	}
 	select {
-	case <-c.wakeup.C:
+	case <-c.caller.C:
 	case <-alarm:
 	case <-tableChanged:
 	case <-closed:
@@ -204,14 +213,19 @@ func (c *call) wait() {
 	}
 }
 
-// collect settles the chunks that are back or overdue, and ends the pauses that are over.
+// collect settles the chunks that are back, hedges those that are late, and ends the
+// pauses that are over.
 func (c *call) collect() {
+	for _, k := range c.underWay {
+		if back := k.Back(); back && k.hedge.twin != nil {
+			endRace(k)
+		} else if !back && !k.hedge.checkAt.IsZero() {
+			c.hedgeIfLate(k)
+		}
+	}
 	remaining := c.underWay[:0]
 	for _, k := range c.underWay {
-		if !k.standInAt.IsZero() && !k.Back() && !time.Now().Before(k.standInAt) {
-			k.node.Withdraw(&k.Chunk)
-		}
-		if k.Back() {
+		if k.hedge.twin == nil && k.Back() {
 			c.settle(k)
 		} else {
 			remaining = append(remaining, k)
@@ -262,7 +276,7 @@ func (c *call) exchangeInfo(k *chunk, rep *report) ExchangeInfo {
 		}
 	}
 	info := ExchangeInfo{
-		Addr: k.node.Addr, Replica: k.role == asReplica, Attempt: k.attempt, Items: len(k.items), Commands: k.Commands,
+		Addr: k.node.Addr, Replica: k.role == asReplica, Attempt: k.attempt, Items: k.Items, Commands: k.Commands,
 		Redirects: rep.redirects, Retries: rep.retries, Statuses: tally.counts(),
 		Start: k.QueuedAt, QueueWait: k.BackAt.Sub(k.QueuedAt), Duration: k.BackAt.Sub(k.QueuedAt), Err: rep.err,
 		Command: strings.ToUpper(string(k.name)), Peer: k.Peer, DB: c.client.db,

@@ -78,6 +78,12 @@ func (p *planner) plan(i int) bool {
 
 // backlog returns the queue of a route, which is good until the next call.
 func (p *planner) backlog(n *topology.Node, as role) *queue {
+	r := p.routeTo(n, as)
+	return &p.routes[r].backlog
+}
+
+// routeTo returns the index of a route, which it adds if it is new.
+func (p *planner) routeTo(n *topology.Node, as role) int {
 	id := n.ID*int(numRoles) + int(as)
 	if id >= len(p.routeIndex) {
 		p.routeIndex = append(p.routeIndex, make([]int, id+1-len(p.routeIndex))...)
@@ -86,7 +92,7 @@ func (p *planner) backlog(n *topology.Node, as role) *queue {
 		p.routes = append(p.routes, route{node: n, role: as})
 		p.routeIndex[id] = len(p.routes)
 	}
-	return &p.routes[p.routeIndex[id]-1].backlog
+	return p.routeIndex[id] - 1
 }
 
 // unplan has every item that is in a backlog planned again.
@@ -145,11 +151,6 @@ type group struct {
 // split only if it does not fit an empty chunk.
 func (p *planner) cut(r int, k *chunk) []group {
 	route, opts := &p.routes[r], p.opts
-	k.node, k.route, k.role = route.node, r, route.role
-	if route.underWay++; route.underWay == 1 {
-		p.busyRoutes++
-	}
-
 	l, most := p.ledger, opts.MaxKeysPerPipeline
 	if l.successors == nil {
 		most = min(most, route.backlog.len)
@@ -157,8 +158,7 @@ func (p *planner) cut(r int, k *chunk) []group {
 	if k.Streamed = route.streaming; k.Streamed {
 		most = min(most, route.node.StreamShare())
 	}
-	heads := min(most, route.backlog.len)
-	p.groupIndex, p.groups = zeroed(p.groupIndex, 1<<bits.Len(uint(heads+heads/2))), p.groups[:0]
+	p.begin(r, k, min(most, route.backlog.len))
 	var attempts, resends uint8
 	for taken := 0; taken < most && route.backlog.len > 0; {
 		ops, bytes, whole := 1, int(l.items[route.backlog.head].size), true
@@ -180,6 +180,26 @@ func (p *planner) cut(r int, k *chunk) []group {
 	}
 	k.attempt, k.Pinned = int(attempts)+1, resends >= maxResends
 	return p.groups
+}
+
+// duplicate is cut for a twin of k, which takes the same items to n.
+func (p *planner) duplicate(k, twin *chunk, n *topology.Node, as role) []group {
+	p.begin(p.routeTo(n, as), twin, len(k.items))
+	twin.attempt, twin.bytes, twin.ReplyBytes = k.attempt, k.bytes, k.ReplyBytes
+	for _, i := range k.items {
+		p.ledger.push(p.groupOf(&p.ledger.items[i]), i)
+	}
+	return p.groups
+}
+
+// begin counts k as under way on route r, and makes room to group so many items.
+func (p *planner) begin(r int, k *chunk, items int) {
+	route := &p.routes[r]
+	k.node, k.route, k.role = route.node, r, route.role
+	if route.underWay++; route.underWay == 1 {
+		p.busyRoutes++
+	}
+	p.groupIndex, p.groups = zeroed(p.groupIndex, 1<<bits.Len(uint(items+items/2))), p.groups[:0]
 }
 
 // measure returns how many ops of the first sequence in the backlog of route go in a
@@ -234,6 +254,9 @@ func (p *planner) returned(k *chunk, answered int) {
 	route := &p.routes[k.route]
 	if route.underWay--; route.underWay == 0 {
 		p.busyRoutes--
+	}
+	if len(k.items) == 0 { // it has lost to its twin
+		return
 	}
 	if size := k.Received / min(answered+1, len(k.items)); size >= largeReply || answered > 0 && size < route.replySize/2 {
 		route.replySize = size

@@ -17,7 +17,7 @@ const (
 func acquireCall(ctx context.Context, client *Client, in input) *call {
 	c, ok := client.calls.Get().(*call)
 	if !ok {
-		c = &call{wakeup: lane.NewWakeup()}
+		c = &call{caller: lane.NewWakeup()}
 	}
 	c.client = client
 	l, p := &c.ledger, &c.planner
@@ -35,7 +35,7 @@ func releaseCall(c *call) {
 	clear(p.routes)
 	clear(p.routeIndex)
 	*c = call{
-		wakeup: c.wakeup, underWay: c.underWay, setbacks: c.setbacks,
+		caller: c.caller, underWay: c.underWay, setbacks: c.setbacks,
 		ledger: ledger{items: l.items}, sequencer: c.sequencer,
 		planner: planner{routes: p.routes[:0], routeIndex: p.routeIndex, groups: p.groups, groupIndex: p.groupIndex},
 	}

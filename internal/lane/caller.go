@@ -55,6 +55,13 @@ func (k *Caller) Offer(running int, deadline time.Time) {
 	k.until = now.Add(limit)
 }
 
+// Limit ends the offer at t, if that is sooner: the caller has something else to do then.
+func (k *Caller) Limit(t time.Time) {
+	if t.Before(k.until) {
+		k.until = t
+	}
+}
+
 // claim returns the connection on which the caller should write c itself, or nil. c
 // is queued in l. It needs Node.mu held.
 func (k *Caller) claim(carrier carrier, l *lane, c *Chunk, now time.Time) *conn {

@@ -1,0 +1,127 @@
+package redisbatch
+
+import (
+	"sync/atomic"
+	"time"
+
+	"github.com/redisbatch/redisbatch/internal/lane"
+	"github.com/redisbatch/redisbatch/internal/topology"
+)
+
+const (
+	// hedgeCost is how many reads pay for one extra read, which keeps those under 10%.
+	hedgeCost = 11
+	// maxHedgeCredit is the most that can be saved up, for a stall that many reads meet at once.
+	maxHedgeCredit = 4096 * hedgeCost
+	// smallRead is about the most items that a node's LateAfter is meant for.
+	smallRead = 128
+	// overloadMemory is how long an overload counts after it was seen. A node that sheds
+	// has no queue for a moment, again and again.
+	overloadMemory = time.Second
+)
+
+// A hedger decides which late reads of a Client are also asked of another node of their
+// shard. A batch waits for its slowest node, so these set its tail latency.
+//
+// The second chunk is a twin of the first. The call takes the replies of one of them as
+// it would any chunk's, so a replica's miss still goes to the primary.
+type hedger struct {
+	credit atomic.Int64 // in reads
+	calmAt atomic.Int64 // in Unix nanoseconds: when the last overload counts as over
+}
+
+// A hedge is a chunk's part in this.
+type hedge struct {
+	late    time.Duration // by its node's own standard
+	checkAt time.Time     // when to consider a twin; zero for never
+	twin    *chunk        // while both are under way
+}
+
+// watch starts the clock of k, a read that another node could answer too. Its call has
+// chunks under way to that node, k included.
+func (h *hedger) watch(k *chunk, chunks int, now time.Time) {
+	if !h.overloaded(k.node, now) && h.credit.Load() < maxHedgeCredit {
+		h.credit.Add(int64(k.Items))
+	}
+	k.hedge.late = k.node.LateAfter() * time.Duration(chunks*(1+k.Items/smallRead))
+	k.hedge.checkAt = now.Add(k.hedge.late)
+	if !k.Deadline.IsZero() {
+		k.hedge.checkAt = earlier(k.hedge.checkAt, now.Add(k.Deadline.Sub(now)/3))
+	}
+}
+
+// consider returns the node that should now be asked for the items of k too, or nil.
+// owner is their primary.
+//
+// A node that is silent, or that has used up a third of the caller's time where the
+// other would have answered, is not late but failing. New reads avoid it, so those that
+// it holds are few, and need no credit.
+func (h *hedger) consider(k *chunk, owner *topology.Node, now time.Time) *topology.Node {
+	waited, silent := now.Sub(k.QueuedAt), k.node.Suspect()
+	k.hedge.checkAt = now.Add(max(waited/2, time.Millisecond))
+	other := otherReader(owner, k.node)
+	switch {
+	case other == nil || other.Overloaded():
+		return nil
+	case silent:
+	case h.overloaded(k.node, now):
+		return nil
+	case waited >= k.hedge.late && h.spend(k.Items):
+	case !k.Deadline.IsZero() && waited >= max(k.Deadline.Sub(k.QueuedAt)/3, other.LateAfter()):
+		k.node.Rest()
+	default:
+		return nil
+	}
+	k.hedge.checkAt = time.Time{}
+	return other
+}
+
+// overloaded reports whether n is overloaded, or some node has lately been. A silent
+// node has a queue too, but that says nothing of the load.
+func (h *hedger) overloaded(n *topology.Node, now time.Time) bool {
+	if n.Overloaded() && !n.Suspect() {
+		h.calmAt.Store(now.Add(overloadMemory).UnixNano())
+	}
+	return now.UnixNano() < h.calmAt.Load()
+}
+
+func (h *hedger) spend(items int) bool {
+	for cost := int64(items) * hedgeCost; ; {
+		credit := h.credit.Load()
+		if credit < cost || h.credit.CompareAndSwap(credit, credit-cost) {
+			return credit >= cost
+		}
+	}
+}
+
+// otherReader returns a fit node of owner's shard that is not n, or nil. The primary
+// comes first, because its misses need no second word.
+func otherReader(owner, n *topology.Node) *topology.Node {
+	if owner == nil {
+		return nil
+	}
+	if owner != n && owner.Healthy() {
+		return owner
+	}
+	for _, replica := range owner.Replicas() {
+		if replica != n && (replica.Readable() || owner.Suspect() && replica.Healthy()) {
+			return replica
+		}
+	}
+	return nil
+}
+
+// endRace decides between k, which is back, and its twin. One that has all its replies
+// wins, and one that has failed leaves the items to the other. The loser is back
+// afterwards, and has no items.
+func endRace(k *chunk) {
+	twin, loser := k.hedge.twin, k
+	if k.Outcome == lane.Answered {
+		twin.node.Withdraw(&twin.Chunk)
+	}
+	if twin.Back() && twin.Answered*k.Commands <= k.Answered*twin.Commands {
+		loser = twin
+	}
+	k.hedge.twin, twin.hedge.twin = nil, nil
+	loser.items, loser.groups, loser.probes = loser.items[:0], loser.groups[:0], loser.probes[:0]
+}
