@@ -54,6 +54,10 @@ type flight[K comparable, V any] struct {
 	loads    []*load[K, V]
 	leaseTTL time.Duration
 
+	// Its steps use these in turn.
+	step *step
+	sent []*load[K, V]
+
 	current atomic.Uint32 // a phase; written with the table locked
 	began   uint64        // by the table's clock; constant from phaseLoading
 	nested  atomic.Int32  // calls that its Load has waiting in this Cache
@@ -157,8 +161,14 @@ func (f *flight[K, V]) awaitTurn() (endTurn func()) {
 func (f *flight[K, V]) each(budget time.Duration, writes bool, loads []*load[K, V],
 	opFor func(*load[K, V]) (redisbatch.Op, bool), settle func(*load[K, V], *redisbatch.Result),
 ) error {
-	s := newStep(len(loads), writes)
-	sent := make([]*load[K, V], 0, len(loads))
+	if len(loads) == 0 {
+		return nil
+	}
+	if f.step == nil {
+		f.step, f.sent = newStep(len(f.loads), writes), make([]*load[K, V], 0, len(f.loads))
+	}
+	s, sent := f.step, f.sent
+	*s = step{names: s.names[:0], ops: s.ops[:0], writes: writes}
 	for _, l := range loads {
 		if op, ok := opFor(l); ok {
 			s.add(l.name, op, len(l.found)+len(l.lease)+len(l.answer))

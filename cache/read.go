@@ -73,7 +73,7 @@ func countNotOK(results []redisbatch.Result) (n int) {
 type slab []byte
 
 // slabSize bounds what a small copy keeps alive.
-const slabSize = 1 << 10
+const slabSize = 16 << 10
 
 // clone returns a copy of b, which is never nil. It is the first of at most n.
 func (s *slab) clone(b []byte, n int) []byte {
