@@ -19,6 +19,7 @@ import (
 	"github.com/redisbatch/redisbatch/internal/goredis"
 	"github.com/redisbatch/redisbatch/internal/lane"
 	"github.com/redisbatch/redisbatch/internal/topology"
+	"github.com/redisbatch/redisbatch/internal/track"
 )
 
 // Client runs batches on a cluster or a single server. It is safe for concurrent
@@ -36,6 +37,7 @@ type Client struct {
 	running       atomic.Int32 // calls
 	closing       atomic.Bool  // new calls are refused
 	calls, chunks sync.Pool
+	tracked       track.Pins
 }
 
 // Options tunes a [Client]. A zero field means its default, and a negative one

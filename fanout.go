@@ -78,7 +78,7 @@ func (c *call) prepare(start time.Time) error {
 	}
 	if writes > 0 && c.ledger.unfinished > 1 {
 		c.sequencer.link(&c.ledger)
-	} else if writes == 0 && c.client.opts.ReadFromReplicas && !c.settings.PrimaryOnly {
+	} else if writes == 0 && c.client.opts.ReadFromReplicas && !c.settings.PrimaryOnly && !c.client.readsTracked(&c.ledger.in) {
 		c.planner.replicaReads, c.planner.replicaPick = true, rand.IntN(1<<30)
 	}
 	for i := range c.ledger.items {
@@ -93,10 +93,18 @@ func (c *call) prepare(start time.Time) error {
 }
 
 // awaitTable returns once there is a slot table to plan by. Only a Client's first
-// calls wait. It is also where a Client that is closing turns calls away.
+// calls wait, and no longer than their limit on silence.
+// It is also where a Client that is closing turns calls away.
 func (c *Client) awaitTable(ctx context.Context, now time.Time) error {
 	if c.closing.Load() {
 		return errClosed
+	}
+	if !c.table.Loaded() {
+		if limit := callopt.From(ctx).MaxSilence; limit > 0 {
+			var cancel context.CancelFunc
+			ctx, cancel = context.WithTimeout(ctx, limit)
+			defer cancel()
+		}
 	}
 	for attempt := 1; ; attempt++ {
 		err := c.table.Await(ctx, now)

@@ -39,20 +39,24 @@ type TrackOptions struct {
 type Tracker struct {
 	prefix  string
 	tracker *track.Tracker
+	pin     // embedded for track.Unpin
 }
+
+type pin = track.Pin
 
 // Track starts a Tracker, which runs until it or c is closed. It connects in the
 // background, and follows new primaries, moved slots and failovers by itself.
 //
 // It keeps one more connection to each primary, in RESP3 whatever c uses, and
-// needs CLIENT TRACKING and CLUSTER NODES. c must be from [Open], and must not
-// read from replicas.
+// needs CLIENT TRACKING and CLUSTER NODES. c must be from [Open].
+//
+// A replica can still hold a value whose change has been reported. So until the
+// Tracker is closed, a call of c that reads a key under the prefix goes to
+// primaries, even with ReadFromReplicas.
 func (c *Client) Track(opts TrackOptions) (*Tracker, error) {
 	switch {
 	case c.direct == nil:
 		return nil, errors.New("redisbatch: tracking needs connections of its own: make the Client with Open, not New")
-	case c.opts.ReadFromReplicas:
-		return nil, errors.New("redisbatch: tracking needs a Client without ReadFromReplicas: a replica can still hold a value whose change was reported")
 	case opts.OnChange == nil:
 		return nil, errors.New("redisbatch: TrackOptions.OnChange is required")
 	case c.direct.Context().Err() != nil:
@@ -64,12 +68,22 @@ func (c *Client) Track(opts TrackOptions) (*Tracker, error) {
 			opts.OnError(fmt.Errorf("redisbatch: tracking: %w", publicError(context.Background(), err)))
 		}
 	}
-	return &Tracker{opts.Prefix, track.Start(c.direct.Context(), cfg)}, nil
+	return &Tracker{opts.Prefix, track.Start(c.direct.Context(), cfg), c.tracked.Add(opts.Prefix)}, nil
 }
 
-// Watch begins to vouch for key. The Watch is never valid if key lacks the prefix,
-// or its node is not being tracked at the moment. It does no I/O, and there is
-// nothing to release.
+// readsTracked reports whether a Tracker of c follows one of the keys of in.
+func (c *Client) readsTracked(in *input) bool {
+	for i := range in.len {
+		if c.tracked.Covers(in.key(i)) {
+			return true
+		}
+	}
+	return false
+}
+
+// Watch returns a token that is valid while changes to key are reported. It is never
+// valid if key lacks the prefix, or its node is not being tracked at the moment. It
+// does no I/O, and there is nothing to release.
 func (t *Tracker) Watch(key string) Watch {
 	if !strings.HasPrefix(key, t.prefix) {
 		return Watch{}
@@ -77,15 +91,16 @@ func (t *Tracker) Watch(key string) Watch {
 	return Watch{t.tracker.Watch(Slot(key))}
 }
 
-// Close ends every Watch and the Tracker's connections. It does not wait for a
-// func of [TrackOptions] that is running. Calling it again does nothing.
+// Close ends every Watch and the Tracker's connections. It waits 250 ms at most
+// for a func of [TrackOptions] that is running. Calling it again does nothing.
 func (t *Tracker) Close() error {
 	t.tracker.Close()
+	track.Unpin(t)
 	return nil
 }
 
-// A Watch says whether a [Tracker] can still vouch for a key. The zero Watch
-// cannot.
+// A Watch says whether a [Tracker] is still reporting the changes to a key. The
+// zero Watch is not valid.
 type Watch struct{ watch track.Watch }
 
 // Valid reports whether OnChange has been told of every change to the key from

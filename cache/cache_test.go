@@ -483,6 +483,18 @@ func testCrashes(t *testing.T, w *world, text string, crash func()) {
 	assert.Empty(t, w.stored("b"))
 }
 
+func TestAColdClientOnASilentClusterLeavesTimeForTheSource(t *testing.T) {
+	each(t, func(t *testing.T, w *world) {
+		require.NoError(t, errors.Join(w.cluster.Freeze(0), w.cluster.Freeze(1), w.cluster.Freeze(2)))
+		keys := keysOf(2 * smallStepKeys)
+		read := func(ctx context.Context) time.Duration {
+			return timed(func() { assert.Equal(t, answer{values: valuesOf(keys...)}, <-start(ctx, w.cache(), keys...)) })
+		}
+		assert.Equal(t, maxSilence, read(t.Context()))
+		assert.Equal(t, time.Second/2, read(within(t, time.Second)))
+	})
+}
+
 const releasedACL = "on >password ~app:* +get +mget +set +mset +unlink +pexpire +eval +pttl +exists +asking +cluster|slots"
 
 // user adds a user to the real servers, and returns the tweak that logs in as it.

@@ -16,6 +16,7 @@ import (
 	"github.com/maypok86/otter/v2"
 
 	"github.com/redisbatch/redisbatch"
+	"github.com/redisbatch/redisbatch/internal/track"
 )
 
 // entryOverhead is what an entry takes beside its name and bytes: otter's node,
@@ -79,7 +80,11 @@ func newLocal[V any](client *redisbatch.Client, cfg LocalConfig, codec Codec[V],
 		Prefix: cfg.Prefix, OnChange: l.forget,
 		OnError: func(err error) { report(context.Background(), fmt.Errorf("cache: Local: %w", err)) },
 	})
-	return l, err
+	if err != nil {
+		return nil, err
+	}
+	track.Unpin(l.tracker)
+	return l, nil
 }
 
 // get returns an entry that the caller must not change, or nil.

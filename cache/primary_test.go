@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"fmt"
 	"net"
 	"sync/atomic"
 	"testing"
@@ -11,9 +12,69 @@ import (
 
 	"github.com/redis/go-redis/v9"
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 
+	"github.com/redisbatch/redisbatch"
+	"github.com/redisbatch/redisbatch/internal/testing/realcluster"
 	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
+
+func TestTheCacheReadsFromPrimariesWhateverItsClientPrefers(t *testing.T) {
+	t.Parallel()
+	cluster, ctx := rig.Real(t, realcluster.Config{Primaries: 1, Replicas: 1}), t.Context()
+	replica := cluster.ReplicaOf(0)
+	w := newWorld(t, rig.Open, cluster)
+	connect := func(way rig.Way) *redisbatch.Client {
+		return way.On(t, cluster, &redisbatch.Options{ReadFromReplicas: true}, rig.Unhurried, func(o *redis.ClusterOptions) { o.ReadOnly = true }).Client
+	}
+	reachesReplica := func(read func()) bool {
+		cluster.ResetCounts()
+		read()
+		return cluster.CommandCount(replica, "get")+cluster.CommandCount(replica, "mget") > 0
+	}
+	usesReplica := func(read func()) { w.await(func() bool { return reachesReplica(read) }) }
+	plainRead := func(ctx context.Context, client *redisbatch.Client, key string) func() {
+		return func() { _, _ = client.GetMany(ctx, []string{key}) }
+	}
+
+	open := connect(rig.Open)
+	local := w.cacheOn(open, withLocal)
+	caches := []*Cache[string, string]{local}
+	for _, client := range []*redisbatch.Client{open, connect(rig.New)} {
+		usesReplica(plainRead(ctx, client, "k"))
+		c, loose := w.cacheOn(client), w.cacheOn(client, noLeases)
+		caches = append(caches, c)
+		assert.False(t, reachesReplica(func() { w.get(c, "k") }))
+		usesReplica(func() { w.get(loose, "k") })
+
+		// A Load's own calls are not the cache's.
+		nested := w.cacheOn(client, loading(func(ctx context.Context, _ []string) (map[string]string, error) {
+			plainRead(ctx, client, "k")()
+			return nil, nil
+		}))
+		usesReplica(func() { w.get(nested, "absent") })
+	}
+
+	// The user of a Tracker cannot ask for primaries, and gets them for its prefix.
+	tracker, err := open.Track(redisbatch.TrackOptions{Prefix: "app:", OnChange: func([]string) {}})
+	require.NoError(t, err)
+	usesReplica(plainRead(ctx, open, "k"))
+	assert.False(t, reachesReplica(plainRead(ctx, open, "app:k")))
+	require.NoError(t, tracker.Close())
+	usesReplica(plainRead(ctx, open, "app:k"))
+
+	// Replication is cut while the replica has the old value.
+	w.keep(local, "k")
+	require.NoError(t, cluster.Admin(0).Wait(ctx, 1, 0).Err())
+	require.NoError(t, cluster.Admin(replica).Do(ctx, "config", "set", "masterauth", "wrong").Err())
+	require.NoError(t, cluster.Admin(replica).ClientKillByFilter(ctx, "TYPE", "master").Err())
+	for i, c := range caches {
+		row := fmt.Sprint("v", i)
+		w.write("k", row)
+		require.NoError(t, c.Invalidate(ctx, "k"))
+		assert.Equal(t, row, w.get(c, "k")["k"])
+	}
+}
 
 // A balancer is one address that leads to the server it was last pointed at.
 // Connections stay where they were made.
@@ -77,4 +138,29 @@ func TestLocalLeavesADemotedPrimaryBehindABalancerWithinASecond(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestLocalLeavesARealServerThatIsDemotedAndCannotReplicate(t *testing.T) {
+	t.Parallel()
+	rig.RequireServer(t)
+	var servers [2]*realcluster.Server
+	for i, value := range []string{"old", "new"} {
+		server, err := realcluster.StartStandalone()
+		require.NoError(t, err)
+		t.Cleanup(server.Close)
+		require.NoError(t, server.Admin().Set(t.Context(), "k", value, 0).Err())
+		servers[i] = server
+	}
+	var b balancer
+	b.target.Store(servers[0].Addr())
+	w := &world{t: t, real: true}
+	c := w.cacheOn(rig.Open.Single(t, servers[0].Addr(), nil, b.in(new(net.Dialer).DialContext)).Client, withLocal, loading(nil))
+	assert.Equal(t, "old", w.keep(c, "k")["k"])
+
+	b.target.Store(servers[1].Addr())
+	host, port, _ := net.SplitHostPort(servers[1].Addr())
+	require.NoError(t, servers[0].Admin().ConfigSet(t.Context(), "masterauth", "wrong").Err())
+	require.NoError(t, servers[0].Admin().Do(t.Context(), "replicaof", host, port).Err())
+	w.await(func() bool { return w.keep(c, "k")["k"] == "new" })
+	assert.Equal(t, "old", servers[0].Admin().Get(t.Context(), "k").Val(), "it must not have replicated")
 }

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -261,6 +262,28 @@ func TestLargeValuesOnOneNarrowLinkAreNotLoaded(t *testing.T) {
 		require.NoError(t, errors.Join(append(w.absorbedErrors(), err)...))
 		assert.Equal(t, len(keys), len(got))
 		assert.Zero(t, c.Stats().LoadedKeys)
+	})
+}
+
+func TestBriefStallsBehindAWarmCacheCauseNoLoad(t *testing.T) {
+	each(t, func(t *testing.T, w *world) {
+		client, faults := w.faulty()
+		c, keys := w.cacheOn(client), keysOf(30)
+		for _, addr := range w.cluster.Addrs() {
+			faults.SetLatency(addr, time.Millisecond)
+		}
+		require.NoError(t, c.PutMany(t.Context(), valuesOf(keys...)))
+		var calls sync.WaitGroup
+		for i := range 2000 { // 500 a second
+			if i%500 == 100 {
+				faults.Stall(w.cluster.Addrs()[0], 150*time.Millisecond)
+			}
+			calls.Go(func() { w.crowd(c, 1, 250*time.Millisecond, keys[i%len(keys)]) })
+			time.Sleep(2 * time.Millisecond)
+		}
+		calls.Wait()
+		require.NoError(t, errors.Join(w.absorbedErrors()...))
+		assert.Zero(t, c.Stats().Loads)
 	})
 }
 

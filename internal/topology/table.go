@@ -47,8 +47,9 @@ var errLeft = errors.New("the node has left the cluster")
 
 // A Table maps slots to nodes.
 type Table struct {
-	source Source
-	cfg    Config
+	source    Source
+	cfg       Config
+	redirects atomic.Uint64
 
 	owners  owners
 	roster  atomic.Pointer[roster]
@@ -138,8 +139,12 @@ func (t *Table) Moved(slot uint16, owner *Node) {
 
 // Target returns the node that a MOVED or ASK reply of from names.
 func (t *Table) Target(reply string, from *Node) *Node {
+	t.redirects.Add(1)
 	return t.Node(RedirectAddr(reply, from.Addr))
 }
+
+// Redirects returns how often Target has been called.
+func (t *Table) Redirects() uint64 { return t.redirects.Load() }
 
 // RefreshSoon has the layout asked for, in the background.
 func (t *Table) RefreshSoon() {

@@ -87,6 +87,11 @@ func TestInALargeClusterAWatchEndsWithinASecond(t *testing.T) {
 			w.faults.ForgetAndReset(w.Addrs()[w.other])
 			return w.BeginMigration(slot, w.other)
 		},
+		"its slot migrates, and the Client is redirected": func(w world) error {
+			err := w.BeginMigration(slot, w.other)
+			w.f.put(key)
+			return err
+		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			rig.Bubble(t, func(t *testing.T) {

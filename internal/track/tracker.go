@@ -82,6 +82,7 @@ type Tracker struct {
 	links     map[string]*link  // by address
 	members   map[string]member // by ID; what the links know
 	version   int               // counts the signs that the links' members may be out of date
+	redirects uint64            // the Table's count, when it was last looked at
 
 	// When a link last sent CLUSTER NODES, and last sent one that was answered.
 	askedAt, answeredAt time.Time
@@ -293,6 +294,10 @@ func (t *Tracker) plan() func(slot int) term {
 func (t *Tracker) needsMembers(l *link, roundTrip time.Duration) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
+	if n := t.cfg.Table.Redirects(); n != t.redirects {
+		t.redirects = n
+		t.version++
+	}
 	now := time.Now()
 	nextReply := now.Add(heartbeat + 2*roundTrip + heartbeat/2) // with a margin
 	if len(t.links) > smallCluster && l.version == t.version && settled(l.members) &&
