@@ -184,12 +184,17 @@ func TestAValueWithNoStampIsAgedByItsTTL(t *testing.T) {
 		w.get(c, "young", "old")
 		w.await(func() bool { return strings.HasSuffix(w.stored("old"), valueOf("old")) && idle(c) })
 
-		w.cluster.ResetCounts()
-		for range 5 {
-			w.get(c, "young")
-			time.Sleep(10 * time.Millisecond)
+		// PTTL is counted inside a script or a transaction too.
+		ageReads := func(c *Cache[string, string]) int {
+			w.cluster.ResetCounts()
+			for range 5 {
+				w.get(c, "young")
+				time.Sleep(10 * time.Millisecond)
+			}
+			return w.cluster.CommandCount(w.cluster.NodeOf("young"), "pttl")
 		}
-		assert.Zero(t, w.cluster.CommandCount(w.cluster.NodeOf("young"), "pttl"), "its age is remembered")
+		assert.Zero(t, ageReads(c), "its age is remembered")
+		assert.Positive(t, ageReads(w.cacheOn(c.store.client, refreshAfter(10*time.Minute))), "another cache has to ask")
 		assert.Equal(t, "v0", w.stored("young"))
 		assert.Equal(t, [][]string{{"old"}}, w.takeLoads())
 	})
