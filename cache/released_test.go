@@ -4,6 +4,7 @@ import (
 	"archive/zip"
 	"bytes"
 	"encoding/json"
+	"flag"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -19,13 +20,12 @@ import (
 // These are the releases that introduced each format of entries.
 const formatOne, formatTwo = "9463b22", "18e55d5"
 
+var withReleases = flag.Bool("cache.releases", false, "build earlier releases from git, and run them beside this one")
+
 // buildReleased builds testdata/released against a release.
 func buildReleased(t *testing.T, commit string) (binary string) {
 	archive, err := exec.Command("git", "-C", "..", "archive", "--format=zip", commit).Output()
-	if err != nil && os.Getenv("CI") != "true" {
-		t.Skip("it needs a git clone with the release in it: ", err)
-	}
-	require.NoError(t, err)
+	require.NoError(t, err, "it needs a git clone with the release in it")
 	files, err := zip.NewReader(bytes.NewReader(archive), int64(len(archive)))
 	require.NoError(t, err)
 	dir := t.TempDir()
@@ -97,8 +97,8 @@ func (p *released) call(op string, duringLoad func(), keys ...string) map[string
 }
 
 func TestAReleasedProcessSharesKeysWithANewOne(t *testing.T) {
-	if testing.Short() {
-		t.Skip("it builds programs")
+	if !*withReleases {
+		t.Skip("it needs -cache.releases")
 	}
 	t.Parallel()
 	for _, commit := range []string{formatOne, formatTwo} {
