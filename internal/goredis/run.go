@@ -245,6 +245,9 @@ func (r *run) flush() error {
 // to another server, so that it drops the connection and dials again.
 func (r *run) noteErrorReply(reply string) {
 	if topology.Misdirected(reply, r.addr) {
+		if code := errorreply.Code(reply); code != "READONLY" && code != "MOVED" { // go-redis acts only on these
+			reply = "READONLY the connection must be replaced after " + code
+		}
 		r.raw.SetErr(errorreply.New(reply))
 		r.misdirected = true
 		r.allowed.Store(0)

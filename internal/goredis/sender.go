@@ -8,10 +8,12 @@ import (
 	"io"
 	"net"
 	"runtime"
+	"sync/atomic"
 	"time"
 
 	"github.com/redis/go-redis/v9"
 
+	"github.com/redisbatch/redisbatch/internal/errorreply"
 	"github.com/redisbatch/redisbatch/internal/lane"
 	"github.com/redisbatch/redisbatch/internal/resp"
 )
@@ -44,6 +46,8 @@ type sender struct {
 	addr    string
 	client  func() *redis.Client // nil if go-redis has none for the node
 	cluster *Cluster             // nil for a single server
+
+	doubted atomic.Bool // the node has failed, so its address may lead to another server by now
 }
 
 func (s *sender) Send(p *lane.Pipeline) (lane.Outcome, error) {
@@ -52,13 +56,22 @@ func (s *sender) Send(p *lane.Pipeline) (lane.Outcome, error) {
 	if client == nil {
 		return relay(s.cluster.cluster, p)
 	}
+	if s.cluster != nil && s.doubted.Load() {
+		if err := s.cluster.admit(client, s.addr); err != nil {
+			return lane.Unreachable, err
+		}
+		s.doubted.Store(false)
+	}
 	run := newRun(p, s.addr)
 	defer run.end()
 	outcome, err := run.outcome(run.execute(withTimeFor(client, p.Cost())))
 	if outcome == lane.Gone && s.cluster != nil && s.cluster.clients.nodeLeft(client) {
 		return lane.Gone, errNodeLeft
 	}
-	return outcome, err
+	if outcome == lane.Unreachable || outcome == lane.Stale || outcome == lane.Silent {
+		s.doubted.Store(true)
+	}
+	return outcome, errorreply.Scrub(err, client.Options().Password)
 }
 
 // growStack gives a new goroutine the stack that go-redis will need, while there

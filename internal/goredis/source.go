@@ -17,6 +17,7 @@ import (
 	"errors"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/redis/go-redis/v9"
@@ -49,7 +50,8 @@ type Cluster struct {
 	clients  *clients
 	slotKeys string // a two-byte key for each slot, since go-redis can only be asked about keys
 	replicas bool
-	asking   sync.Map // the clients with a CLUSTER SLOTS under way, which cannot be interrupted
+	table    atomic.Pointer[topology.Table] // set before the first pipeline
+	asking   sync.Map                       // the clients with a CLUSTER SLOTS under way, which cannot be interrupted
 }
 
 // NewCluster returns the Source of cluster. slotOf is the hash of keys to slots,
@@ -85,6 +87,7 @@ func (c *Cluster) primaryOf(slot int) (*redis.Client, error) {
 // Layout implements [topology.Source]. The first is go-redis's, which takes no I/O
 // if that is loaded. It has no node IDs, so a second is asked for at once.
 func (c *Cluster) Layout(ctx context.Context, t *topology.Table) (topology.Layout, error) {
+	c.table.Store(t)
 	if t.Loaded() {
 		c.clients.discoverIfDue(time.Now())
 		layout, err := c.ask(ctx, t)
@@ -162,13 +165,53 @@ func (c *Cluster) ask(ctx context.Context, t *topology.Table) (layout topology.L
 	for _, r := range layout.Ranges {
 		if unreachable(r.Nodes[0]) {
 			known, _ := c.known(r.Start, r.End) // if it fails, the old owners stay
-			ranges = append(ranges, known...)
+			ranges = append(ranges, slices.DeleteFunc(known, func(k topology.Range) bool { return c.isOther(t, k, r.Nodes[0].ID) })...)
 		} else {
 			r.Nodes = slices.DeleteFunc(r.Nodes, unreachable)
 			ranges = append(ranges, r)
 		}
 	}
 	return topology.Layout{Ranges: ranges}, nil
+}
+
+// isOther reports whether go-redis would move k to a node that is not the one with id,
+// as it does after asking a stranger for the layout.
+func (c *Cluster) isOther(t *topology.Table, k topology.Range, id string) bool {
+	client := c.clients.get(k.Nodes[0].Addr)
+	if client == nil || c.cluster.Options().ClusterSlots != nil {
+		return false
+	}
+	if owner := t.Owner(uint16(k.Start)); owner == nil || owner.Addr == k.Nodes[0].Addr {
+		return false
+	}
+	theirs, err := client.ClusterMyID(context.Background()).Result()
+	return err == nil && theirs != id
+}
+
+// admit asks who the server at addr is, and returns an error if that is a stranger or
+// if nobody answers. go-redis does not let each new connection be judged, so this is
+// done after a node has failed, which is when its address can change hands.
+func (c *Cluster) admit(client *redis.Client, addr string) error {
+	t := c.table.Load()
+	if c.cluster.Options().ClusterSlots != nil || !t.Loaded() {
+		return nil
+	}
+	ctx := context.Background()
+	id, err := client.ClusterMyID(ctx).Result()
+	if _, refused := errors.AsType[redis.Error](err); t.Knows(id) || errors.Is(err, redis.ErrClosed) {
+		return nil
+	} else if err != nil && !refused {
+		return err
+	}
+	slots, err := client.ClusterSlots(ctx).Result()
+	if redis.IsPermissionError(err) { // go-redis may have got by with CLUSTER SHARDS
+		return nil
+	}
+	if err != nil && !redis.HasErrorPrefix(err, "This instance has cluster support disabled") {
+		return errorreply.Scrub(err, client.Options().Password)
+	}
+	view, _ := topology.FromSlots(slots, addr) // a view without nodes is a stranger's
+	return t.Admit(addr, id, view)
 }
 
 func (c *Cluster) askNode(_ context.Context, n *topology.Node) (topology.Layout, error) {
@@ -180,6 +223,11 @@ func (c *Cluster) askNode(_ context.Context, n *topology.Node) (topology.Layout,
 		return topology.Layout{}, topology.ErrNoLayout
 	}
 	defer c.asking.Delete(client)
+	if n.Suspect() { // a stranger's answer must not count as a member's
+		if err := c.admit(client, n.Addr); err != nil {
+			return topology.Layout{}, &topology.Error{Addr: n.Addr, Err: err}
+		}
+	}
 	slots, err := client.ClusterSlots(context.Background()).Result()
 	if errors.Is(err, redis.ErrClosed) {
 		c.clients.drop(client)

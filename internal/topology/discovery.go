@@ -165,11 +165,12 @@ func (p *poll) enlist(layout Layout) {
 }
 
 // sortQueue puts the healthy before the suspect, then those that need no dial before
-// those that do, and then members before others.
+// those that do, and then members before others. With New no connection is counted,
+// so the nodes in use come first.
 func (p *poll) sortQueue() {
 	rank := make(map[*Node]int, len(p.queue))
 	for _, n := range p.queue {
-		for _, drawback := range []bool{n.Suspect(), !p.table.connected(n), !p.ballot.roster.lists(n.Addr)} {
+		for _, drawback := range []bool{n.Suspect(), n.Stats().Conns == 0, !p.table.connected(n), !p.ballot.roster.lists(n.Addr)} {
 			if rank[n] *= 2; drawback {
 				rank[n]++
 			}

@@ -293,3 +293,53 @@ func TestRealServersAreToldApartAndReportALostLink(t *testing.T) {
 	assert.True(t, rig.Eventually(func() bool { return read() == redisbatch.NotFound }))
 	assert.EqualValues(t, 1, replica.DBSize(t.Context()).Val(), "the replica still has the key")
 }
+
+func TestEveryErrorOfAnUntrustedNodeNamesItsCertificate(t *testing.T) {
+	eachWayInBubble(t, func(t *testing.T, way rig.Way) {
+		roots := x509.NewCertPool()
+		good := startPoserOnTLS(t, "good", certificateFor(t, "node.test", roots))
+		bad := startPoserOnTLS(t, "bad", certificateFor(t, "node.test", x509.NewCertPool()))
+		good.tells(primariesOnly(bad.listing, good.listing)...)
+		f := fixtureOf(t, way, way.Cluster(t, []string{good.addr}, nil, func(o *redis.ClusterOptions) {
+			o.DialerRetries = 1
+			o.Dialer = func(ctx context.Context, network, addr string) (net.Conn, error) {
+				conn, err := rig.Dial(ctx, network, addr)
+				if err != nil {
+					return nil, err
+				}
+				secure := tls.Client(conn, &tls.Config{RootCAs: roots, ServerName: "node.test", MinVersion: tls.VersionTLS12})
+				if err := secure.HandshakeContext(ctx); err != nil {
+					_ = conn.Close()
+					return nil, err
+				}
+				return secure, nil
+			}
+		}))
+		for range 25 {
+			_, err := f.GetMany(within(t, deadline), []string{"b"}) // in slot 3300
+			require.ErrorContains(t, err, "certificate")
+			require.False(t, redisbatch.Retryable(err), err)
+			time.Sleep(deadline)
+		}
+	})
+}
+
+func TestAConnectionThatCanNoLongerServeIsReplaced(t *testing.T) {
+	for _, refusal := range []string{
+		"NOAUTH Authentication required.", "REDIRECT 127.0.0.9:1", "READONLY You can't write against a read only replica.",
+		"MASTERDOWN Link with MASTER is down and replica-serve-stale-data is set to 'no'.",
+	} {
+		t.Run(strings.Fields(refusal)[0], func(t *testing.T) {
+			eachWayInBubble(t, func(t *testing.T, way rig.Way) {
+				board, old, fresh := newSwitchboard(), startPoser(t, ""), startPoser(t, "")
+				f := newSingleFixture(t, way, old.addr, nil, rig.Via(board.Dial))
+				f.store("key")
+
+				board.point(old.addr, fresh.addr)
+				old.says("set key", "-"+refusal+"\r\n")
+				f.store("key")
+				assert.Equal(t, 1, fresh.takeServed())
+			})
+		})
+	}
+}
