@@ -8,15 +8,9 @@ import (
 	"github.com/redisbatch/redisbatch/internal/resp"
 )
 
-const (
-	// A lane has from minSends to maxSends pipelines, enough that a chunk waits half a tick
-	// at most for one. That bounds the goroutines, connections and bytes of a stuck node.
-	minSends, maxSends = 8, 32
-
-	// maxUnconnected bounds those among them that are still waiting for a connection, so
-	// that a slow node is not met with a storm of dials.
-	maxUnconnected = 1
-)
+// A lane has from minSends to maxSends pipelines, enough that a chunk waits half a tick
+// at most for one. That bounds the goroutines, connections and bytes of a stuck node.
+const minSends, maxSends = 8, 32
 
 // A borrower is the carrier for a Sender, which runs one pipeline at a time on each of
 // its connections. Every pipeline therefore has a goroutine.
@@ -24,13 +18,15 @@ type borrower struct {
 	node   *Node
 	sender Sender
 
+	most     [4]int // by lane: the cost that a pipeline may have; 0 for any
 	probedAt time.Time
 }
 
 // room reports whether l may have another pipeline, and counts those that the Sender has
 // yet to write.
-func (b *borrower) room(l *lane) (ok bool, unconnected int) {
-	all, active := 0, 0
+func (b *borrower) room(l *lane, now time.Time) (ok bool, unconnected int) {
+	var all, active int
+	var last time.Time // when the latest began
 	for _, p := range b.node.pipelines {
 		if p.kinds != l.kind {
 			continue
@@ -38,7 +34,7 @@ func (b *borrower) room(l *lane) (ok bool, unconnected int) {
 		if all++; p.flow != flowing {
 			continue
 		}
-		active++
+		active, last = active+1, p.watch.headAt
 		p.mu.Lock()
 		if !p.entries[0].released && p.head == 0 {
 			unconnected++
@@ -49,42 +45,49 @@ func (b *borrower) room(l *lane) (ok bool, unconnected int) {
 	if l.kind&writes != 0 { // A node can block writes alone, and reads must then still find a connection.
 		conns = max((conns-1)/2, 1)
 	}
-	return all < min(conns, maxSends) && active < max(int(2*l.latency.least/tick), minSends), unconnected
+	conns, least := min(conns, maxSends), b.node.roundTrip()
+	wanted := min(max(int(2*least/tick), minSends), conns)
+	switch {
+	case l.latency.last > 2*least+tick/2, l.window.limit > 0 && least < noticeable:
+		wanted = 2 // The node is slow, not far, and more connections would only add to its work.
+	case least > noticeable && 2*active >= wanted && now.Sub(last) < least/time.Duration(wanted)-tick/2:
+		wanted = active // Pipelines that start in a bunch would leave a long gap behind them.
+	}
+	return all < conns && active < wanted, unconnected
 }
 
-func (b *borrower) ready(l *lane, _ time.Time) bool {
-	ok, unconnected := b.room(l)
-	ok = ok && unconnected < max(int(l.latency.least/tick), maxUnconnected)
-	if !ok && l.window.limit > 0 {
-		l.window.waiting = true
-	}
-	return ok
+func (b *borrower) ready(l *lane, now time.Time) bool {
+	ok, unconnected := b.room(l, now)
+	l.window.waiting = l.window.waiting || !ok
+	return ok && unconnected < max(int(2*b.node.roundTrip()/tick), 1) // A near node that is slow to connect is not met with more dials.
 }
 
 // carry goes on while l has work, since the connection that it has just used is free.
 func (b *borrower) carry(l *lane, now time.Time) {
-	cfg, most := b.node.cfg, math.MaxInt
-	for ok, _ := b.room(l); ok && l.next(now) != nil; ok, _ = b.room(l) {
+	cfg, most := b.node.cfg, &b.most[l.kind.index()]
+	for ok, _ := b.room(l, now); ok && l.next(now) != nil; ok, _ = b.room(l, now) {
 		p := b.newPipeline()
-		if l.window.limit > 0 { // Connections share the node evenly, so a long pipeline would be slower than the window expects.
-			most = min(most, l.window.limit/minSends)
-		}
 		items, bytes, cost := 0, 0, 0
 		for c := l.next(now); c != nil; c = l.next(now) {
 			items, bytes, cost = items+c.Items, bytes+len(c.Request), cost+c.cost()
-			if p.Len() > 0 && (items > cfg.MaxItems || bytes > cfg.MaxBytes || cost > most) {
+			if p.Len() > 0 && (items > cfg.MaxItems || bytes > cfg.MaxBytes || *most > 0 && cost > *most) {
 				break
 			}
 			e := p.add(c, l, now)
 			e.request, e.lent = c.Request, true
-			if !e.waited { // The wait for a pipeline shows a slow node as a wait on the wire would.
-				e.sentAt = c.QueuedAt
-			}
 		}
 		b.node.kick(l, now)
-		start := now
-		if now, most = b.send(p, start), math.MaxInt; now.Sub(start) > noticeable+2*l.latency.least {
-			most = 2 * p.Cost() // The queue that has built up behind a slow pipeline may be an overload.
+		now = b.send(p, now)
+
+		// The queue behind a slow pipeline may be an overload, so the next takes only what
+		// the node can answer in good time.
+		switch took, least := now.Sub(p.entries[0].sentAt), b.node.roundTrip(); {
+		case took > tick+2*least, l.window.limit > 0:
+			*most = int(float64(p.Cost())*min(float64(least+l.window.baseline.target)/float64(took+1), 2)) + 1
+		case l.queue.head == nil:
+			*most = 0
+		default:
+			*most = min(2**most, math.MaxInt32)
 		}
 	}
 }

@@ -1,6 +1,9 @@
 package lane
 
-import "time"
+import (
+	"math/bits"
+	"time"
+)
 
 // A kind names a lane. Each is a bit, so that a kind can also be a set of lanes.
 type kind uint8
@@ -14,6 +17,8 @@ const (
 	bulk   = bulkReads | bulkWrites
 	writes = smallWrites | bulkWrites
 )
+
+func (k kind) index() int { return bits.TrailingZeros8(uint8(k)) }
 
 // A lane is the queue and the window for one kind of chunk. Node.mu guards it.
 type lane struct {
@@ -71,11 +76,9 @@ func (l *lane) observe(e *entry, now time.Time) {
 	if e.sentAt.After(l.answered) {
 		l.answered = e.sentAt
 	}
-	jump := l.latency.observe(e.sentAt, now)
-	l.window.observe(sample{
-		took: max(now.Sub(e.sentAt), 1), jump: jump, jitter: l.latency.jitter, budget: e.budget,
-		cost: e.cost, waited: e.waited, alone: e.alone,
-	}, now)
+	took := max(now.Sub(e.sentAt), 1)
+	change := l.latency.observe(e.sentAt, took)
+	l.window.observe(sample{change: change, took: took, budget: e.budget, cost: e.cost, waited: e.waited, load: e.load}, l.queue.cost, now)
 	if !l.quietSince.IsZero() {
 		l.hold(time.Time{}, now)
 	}

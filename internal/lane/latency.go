@@ -10,32 +10,40 @@ type latency struct {
 	usual  time.Duration // a moving average that leaves out stalls; 0 before the first sample
 	least  time.Duration // about the fastest of late; it falls at once, and rises slowly unless it is far off
 	jitter time.Duration // the largest rise from one sample to the next of late, jumps apart
+	rise   time.Duration // the largest among the last few samples, jumps included
 
 	last       time.Duration
-	rise       time.Duration // the largest among the last few samples
 	lastSentAt time.Time
 	jumpedAt   time.Time
 }
 
-// observe takes a sample. It returns by how much the latency has jumped, or 0.
-func (l *latency) observe(sentAt, now time.Time) (jump time.Duration) {
-	took := max(now.Sub(sentAt), 1)
+// A change compares a chunk's latency with that of the chunk before it.
+type change struct {
+	rise    time.Duration // negative for a fall
+	spacing time.Duration // between their sending
+	jump    bool
+	stalled bool          // there was a jump while it was on the wire
+	jitter  time.Duration // as the lane's latency has it
+}
+
+// observe takes a chunk that was sent at sentAt and has taken so long.
+func (l *latency) observe(sentAt time.Time, took time.Duration) (c change) {
 	if l.usual == 0 {
-		l.usual, l.least, l.last = took, took, took
+		l.usual, l.least, l.last, l.lastSentAt = took, took, took, sentAt
 	}
 	l.least = min(took, max(l.least+l.least/64, took/64))
-	if sentAt.Before(l.lastSentAt) { // It has been overtaken on another connection, so there is nothing to compare it with.
-		return 0
+	if !sentAt.Before(l.lastSentAt) { // One that was overtaken on another connection has nothing to be compared with.
+		c.rise, c.spacing = took-l.last, sentAt.Sub(l.lastSentAt)
+		c.jump = c.rise > max(2*l.rise, 2*l.jitter, l.last/8) && !sentAt.Before(l.jumpedAt)
+		if c.jump {
+			l.jumpedAt = sentAt.Add(took)
+		} else {
+			l.jitter = max(c.rise, l.jitter-l.jitter/64)
+		}
+		l.last, l.lastSentAt, l.rise = took, sentAt, max(c.rise, l.rise/2)
 	}
-	rise := took - l.last
-	if rise > max(2*l.rise, 2*l.jitter, l.last/8) && !sentAt.Before(l.jumpedAt) {
-		jump, l.jumpedAt = rise, now
-	} else {
-		l.jitter = max(rise, l.jitter-l.jitter/64)
-	}
-	l.last, l.lastSentAt, l.rise = took, sentAt, max(rise, l.rise/2)
-	if !sentAt.Before(l.jumpedAt) {
+	if c.jitter, c.stalled = l.jitter, sentAt.Before(l.jumpedAt); !c.stalled {
 		l.usual += (took - l.usual) / 4
 	}
-	return jump
+	return c
 }

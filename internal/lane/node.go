@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"math"
-	"math/bits"
 	"runtime"
 	"slices"
 	"sync"
@@ -78,13 +77,11 @@ func NewNode(t Transport, cfg *Config, onSilent func()) *Node {
 	return n
 }
 
-func (n *Node) lane(k kind) *lane { return &n.lanes[bits.TrailingZeros8(uint8(k))] }
-
 // Submit sends c, or queues it. It comes back through its Caller, whatever happens.
 func (n *Node) Submit(c *Chunk, now time.Time) {
 	c.Caller.underWay.Add(1)
 	c.QueuedAt = now
-	l := n.lane(c.kind())
+	l := &n.lanes[c.kind().index()]
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	if n.health.state() == closed {
@@ -258,7 +255,7 @@ func (n *Node) usualLatency(of kind) time.Duration {
 func (n *Node) Overloaded() bool {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	return slices.ContainsFunc(n.lanes[:], func(l lane) bool { return l.window.waiting })
+	return slices.ContainsFunc(n.lanes[:], func(l lane) bool { return l.window.waiting && l.window.limit > 0 })
 }
 
 // StreamShare returns how many items a call that streams may have under way.
@@ -276,13 +273,24 @@ func (n *Node) StreamShare() int {
 	if now.Sub(n.smallAt) > noticeable {
 		return math.MaxInt
 	}
-	roundTrip := forever
+	return max(int(n.roundTrip()/itemTime), minShare)
+}
+
+// roundTrip returns about the least that a chunk of any lane has taken of late, or 0. It
+// needs n.mu held.
+func (n *Node) roundTrip() (least time.Duration) {
+	var latest time.Time
 	for i := range n.lanes {
-		if least := n.lanes[i].latency.least; least > 0 {
-			roundTrip = min(roundTrip, least)
+		if sentAt := n.lanes[i].latency.lastSentAt; sentAt.After(latest) {
+			latest = sentAt
 		}
 	}
-	return max(int(min(roundTrip, longSilence)/itemTime), minShare)
+	for i := range n.lanes {
+		if l := &n.lanes[i].latency; l.least > 0 && latest.Sub(l.lastSentAt) < longSilence && (least == 0 || l.least < least) {
+			least = l.least
+		}
+	}
+	return least
 }
 
 // Stats is a node's figures at one moment.

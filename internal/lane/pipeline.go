@@ -65,12 +65,13 @@ type entry struct {
 	lent     bool  // its request may be being read for writing
 	end      int64 // where its request ends among the bytes written to our own connection
 
-	lane          *lane // whose window it counts against; nil for a probe, and once it is set aside
-	kind          kind
-	cost          int
-	budget        time.Duration
-	waited, alone bool // as in a sample
-	sentAt        time.Time
+	lane   *lane // whose window it counts against; nil for a probe, and once it is set aside
+	kind   kind
+	cost   int
+	budget time.Duration
+	waited bool // as in a sample
+	load   int
+	sentAt time.Time
 }
 
 // repeatable reports whether the entry's chunk can safely be sent again elsewhere.
@@ -85,8 +86,8 @@ func (p *Pipeline) add(c *Chunk, l *lane, now time.Time) *entry {
 	e := entry{chunk: c, commands: c.Commands, lane: l, cost: c.cost(), budget: c.budget(), sentAt: now}
 	if l != nil {
 		l.queue.remove(c)
-		e.kind, e.waited, e.alone = l.kind, l.window.waiting, l.window.load == 0
 		l.window.load += e.cost
+		e.kind, e.waited, e.load = l.kind, l.window.waiting, l.window.load
 		p.kinds |= l.kind
 	}
 	c.pipeline, c.position, c.TakenAt = p, p.dropped+len(p.entries), now
@@ -147,7 +148,9 @@ func (p *Pipeline) Release(i, commands int) bool {
 	defer p.mu.Unlock()
 	e := &p.entries[i]
 	if e.chunk != nil {
-		e.released = true
+		if !e.released { // The wait for a connection is no part of the node's latency.
+			e.released, e.sentAt = true, time.Now()
+		}
 		e.chunk.Sent = max(e.chunk.Sent, commands)
 	}
 	return e.released

@@ -2,8 +2,8 @@ package lane
 
 // A queue is a list of unsent chunks, oldest first. Node.mu guards it.
 type queue struct {
-	head, tail *Chunk
-	items      int
+	head, tail  *Chunk
+	items, cost int
 }
 
 // push inserts c by the time at which it was queued.
@@ -13,13 +13,13 @@ func (q *queue) push(c *Chunk) {
 		c.prev, c.next = c.prev.prev, c.prev
 	}
 	*q.after(c.prev), *q.before(c.next) = c, c
-	q.items += c.Items
+	q.items, q.cost = q.items+c.Items, q.cost+c.cost()
 }
 
 func (q *queue) remove(c *Chunk) {
 	*q.after(c.prev), *q.before(c.next) = c.next, c.prev
 	c.queue, c.prev, c.next = nil, nil, nil
-	q.items -= c.Items
+	q.items, q.cost = q.items-c.Items, q.cost-c.cost()
 }
 
 // after returns the link to the chunk that follows c, or to the first if c is nil.
