@@ -1,0 +1,60 @@
+package sweep
+
+import (
+	"flag"
+	"fmt"
+	"runtime"
+	"runtime/debug"
+	"strings"
+	"testing"
+
+	"github.com/redisbatch/redisbatch/internal/testing/rig"
+)
+
+var (
+	scenarios = flag.Uint64("scenarios", 30, "how many scenarios to run")
+	first     = flag.Uint64("first", 1, "the seed of the first scenario")
+	only      = flag.Uint64("seed", 0, "run only this scenario, and show its failures over time")
+	report    = flag.Bool("report", false, "list the scenarios that fail, and pass")
+)
+
+func TestMain(m *testing.M) {
+	// In virtual time few goroutines can run at once, so a second thread mostly spins.
+	runtime.GOMAXPROCS(1)
+	debug.SetGCPercent(800)
+	rig.Main(m)
+}
+
+func compare(t *testing.T, s scenario, ours func(*world) client) comparison {
+	return comparison{scenario: s, calls: s.schedule(), ours: run(t, s, s.seed, ours), reference: run(t, s, s.seed, newPlain)}
+}
+
+func TestNeverWorseThanAPlainClient(t *testing.T) {
+	from, count := *first, *scenarios
+	if *only != 0 {
+		from, count = *only, 1
+	}
+	var failing []uint64
+	overloads := 0
+	for seed := from; seed < from+count; seed++ {
+		c := compare(t, draw(seed), newOpened)
+		if c.goodputIsAttainable() {
+			overloads++
+		}
+		faults := c.faults()
+		if len(faults) > 0 {
+			failing = append(failing, seed)
+			fmt.Printf("%s: %v\n", strings.Join(faults, ", "), c)
+		} else if *only != 0 {
+			fmt.Println(c)
+		}
+		if *only != 0 {
+			fmt.Println(c.timeline())
+		}
+	}
+	summary := fmt.Sprintf("%d of %d scenarios failed (goodput was judged in %d): %v", len(failing), count, overloads, failing)
+	if len(failing) > 0 && !*report {
+		t.Fatal(summary)
+	}
+	t.Log(summary)
+}
