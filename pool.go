@@ -17,7 +17,7 @@ const (
 func acquireCall(ctx context.Context, client *Client, in input) *call {
 	c, ok := client.calls.Get().(*call)
 	if !ok {
-		c = &call{caller: lane.NewWakeup()}
+		c = &call{caller: lane.NewCaller()}
 	}
 	c.client = client
 	l, p := &c.ledger, &c.planner

@@ -30,8 +30,8 @@ type unread struct {
 	chunk *Chunk
 }
 
-// NewWakeup returns a Caller with no chunk under way.
-func NewWakeup() *Caller { return &Caller{C: make(chan struct{}, 1)} }
+// NewCaller returns a Caller with no chunk under way.
+func NewCaller() *Caller { return &Caller{C: make(chan struct{}, 1)} }
 
 func (k *Caller) wake() {
 	k.underWay.Add(-1)

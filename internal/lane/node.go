@@ -167,7 +167,7 @@ func (n *Node) Withdraw(c *Chunk) {
 
 // Exchange submits c and returns when it is back, which is soon after ctx ends.
 func (n *Node) Exchange(ctx context.Context, c *Chunk) {
-	c.Caller, c.Context = NewWakeup(), ctx
+	c.Caller, c.Context = NewCaller(), ctx
 	n.Submit(c, time.Now())
 	select {
 	case <-c.Caller.C:

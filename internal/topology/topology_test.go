@@ -161,7 +161,7 @@ func TestCloseEndsAWriteOnANodeThatLeftLongAgo(t *testing.T) {
 		source := make(hanging)
 		table := New(source, Config{})
 		table.Apply(allOn(Endpoint{Addr: "old:1"}))
-		write := &lane.Chunk{Commands: 1, Writes: true, Caller: lane.NewWakeup()}
+		write := &lane.Chunk{Commands: 1, Writes: true, Caller: lane.NewCaller()}
 		table.Owner(0).Submit(write, time.Now())
 		time.Sleep(2 * forgetAfter)
 		table.Apply(allOn(Endpoint{Addr: "new:1"}))
