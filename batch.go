@@ -43,20 +43,21 @@ type Client struct {
 // Options tunes a [Client]. A zero field means its default, and a negative one
 // is an error.
 type Options struct {
-	// MaxAttempts is how often an item is tried when its node is unreachable or
-	// refuses it for now. A write that may have been sent is never tried again.
-	// Redirects are counted apart. The default is 2, and the most is 100.
+	// MaxAttempts is how many times an item is tried when its node is unreachable or
+	// gives a passing error, such as LOADING. A write that may have run is never tried
+	// again. Redirects do not count. The default is 2, and the most is 100.
 	MaxAttempts int
 
-	// RetryBackoff is the pause before another attempt. Each call draws its own,
-	// from half of this to all of it. The default is 100 ms.
+	// RetryBackoff is the pause before another attempt. Each call picks a random
+	// one, from half of this to all of it. The default is 100 ms.
 	RetryBackoff time.Duration
 
 	// MaxParallelism is how many nodes one call talks to at once. The default is
 	// all of them. A lower figure lets a sick node delay the healthy ones.
 	MaxParallelism int
 
-	// MaxKeysPerPipeline bounds the keys in one pipeline. The default is 1,024.
+	// MaxKeysPerPipeline bounds the keys in one pipeline to one node. A larger batch
+	// is sent as several. The default is 1,024.
 	MaxKeysPerPipeline int
 
 	// MaxBytesPerPipeline bounds the bytes of keys and values in one pipeline: those
@@ -65,10 +66,11 @@ type Options struct {
 	MaxBytesPerPipeline int
 
 	// ReadFromReplicas sends calls that only read to replicas, so they may see
-	// a lagging value. The primary confirms every miss, and stands in for a
-	// replica that is down or loading. A read that is late is also asked of another
-	// node of the shard, which adds under 10% of reads. It needs ReadOnly set in go-redis's
-	// options.
+	// a lagging value. It needs ReadOnly set in go-redis's options.
+	//
+	// The primary confirms every miss, and takes over from a replica that is down or
+	// loading. A late read is also asked of another node of the shard, which adds
+	// under 10% more reads.
 	ReadFromReplicas bool
 
 	// Zone is the availability zone that this process runs in. Calls that only
@@ -80,7 +82,7 @@ type Options struct {
 	// that do not announce one, as only Valkey's do, each time the slots are loaded.
 	ZoneOf func(addr string) string
 
-	// Hooks observes calls and their exchanges with nodes.
+	// Hooks observes calls, and the pipelines that they send.
 	Hooks Hooks
 }
 
@@ -208,7 +210,7 @@ func (c *Client) Do(ctx context.Context, ops []Op) ([]Result, error) {
 	return c.run(ctx, "Do", input{len: len(ops), ops: ops})
 }
 
-// run is the one engine behind the four methods, between the call hooks.
+// run carries out a call of any of the four methods, between its CallStart and CallEnd hooks.
 func (c *Client) run(ctx context.Context, method string, in input) ([]Result, error) {
 	hooks := &c.opts.Hooks
 	start := time.Now()

@@ -25,7 +25,7 @@ type chunk struct {
 	wrapped bool    // the first and last commands set the connection's mode
 	name    []byte  // that all its commands have; noted only for a hook
 
-	translated [3]resp.Value // room for translate
+	translated [3]resp.Value // scratch space for translate
 
 	hedge hedge
 }

@@ -9,6 +9,9 @@
 // which is the faster and sturdier way. [New] sends everything through a go-redis
 // client that you already have, for when you need its hooks or its pools.
 //
+// In a service, [Client.Ping] is the readiness check, [Client.Stats] has the gauges,
+// and [Client.Close] lets the calls under way finish.
+//
 // # Reading and writing
 //
 // [Client.GetMany], [Client.PutMany] and [Client.DeleteMany] do one thing to many
@@ -48,8 +51,8 @@
 //
 // # Observing, caching and testing
 //
-// [Hooks] reports each call and each exchange, which is a call's part of one
-// pipeline to one node. The module [github.com/redisbatch/redisbatch/otelbatch]
+// [Hooks] reports each call, and each pipeline that it sends to a node.
+// The module [github.com/redisbatch/redisbatch/otelbatch]
 // turns that into OpenTelemetry spans and metrics.
 //
 // Package [github.com/redisbatch/redisbatch/cache] is a typed read-through cache.

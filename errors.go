@@ -19,7 +19,7 @@ import (
 )
 
 var (
-	// ErrInvalid marks an item that was refused before sending. See [Op].
+	// ErrInvalid marks an item that is malformed or not allowed, and was not sent. See [Op].
 	ErrInvalid = errors.New("redisbatch: invalid item")
 
 	// ErrMoved marks an item whose slot was still moving when the redirects ran out.
@@ -113,7 +113,8 @@ func (s *causeSet) add(err error) {
 	}
 }
 
-// causeKind describes the innermost errors, which leaves out nodes and slots.
+// causeKind returns a text that is equal for errors with the same innermost causes,
+// whatever their nodes and slots.
 func causeKind(err error) (kind string) {
 	switch err := err.(type) { //nolint:errorlint // this is the unwrapping
 	case unrepeatableError:

@@ -124,7 +124,8 @@ func (c *Client) awaitTable(ctx context.Context, now time.Time) error {
 	}
 }
 
-// dispatch hands nodes as many chunks as they may have, a node at a time in turn.
+// dispatch plans what is unplanned, and submits every chunk for which there is room.
+// It takes the nodes in turn, so that all of them start early.
 func (c *call) dispatch() {
 	select {
 	case <-c.tableChanged:

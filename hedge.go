@@ -9,14 +9,14 @@ import (
 )
 
 const (
-	// hedgeCost is how many reads pay for one extra read, which keeps those under 10%.
+	// Each read earns one credit, and an extra read costs hedgeCost, which keeps those under 10%.
 	hedgeCost = 11
-	// maxHedgeCredit is the most that can be saved up, for a stall that many reads meet at once.
+	// maxHedgeCredit caps the credit. It is large because one stall makes many reads late at once.
 	maxHedgeCredit = 4096 * hedgeCost
 	// smallRead is about the most items that a node's LateAfter is meant for.
 	smallRead = 128
-	// overloadMemory is how long an overload counts after it was seen. A node that sheds
-	// has no queue for a moment, again and again.
+	// overloadMemory is how long hedging stays off after an overload was seen, since the
+	// queue of an overloaded node is often empty for a moment.
 	overloadMemory = time.Second
 )
 
@@ -30,15 +30,15 @@ type hedger struct {
 	calmAt atomic.Int64 // in Unix nanoseconds: when the last overload counts as over
 }
 
-// A hedge is a chunk's part in this.
+// A hedge is the state of hedging for one chunk.
 type hedge struct {
-	late    time.Duration // by its node's own standard
+	late    time.Duration // how long the chunk may take before it is late
 	checkAt time.Time     // when to consider a twin; zero for never
 	twin    *chunk        // while both are under way
 }
 
-// watch starts the clock of k, a read that another node could answer too. Its call has
-// chunks under way to that node, k included.
+// watch starts the clock of k, a read that another node could answer too. chunks is
+// how many its call has under way to that node, k included.
 func (h *hedger) watch(k *chunk, chunks int, now time.Time) {
 	if !h.overloaded(k.node, now) && h.credit.Load() < maxHedgeCredit {
 		h.credit.Add(int64(k.Items))
@@ -95,7 +95,7 @@ func (h *hedger) spend(items int) bool {
 }
 
 // otherReader returns a fit node of owner's shard that is not n, or nil. The primary
-// comes first, because its misses need no second word.
+// comes first, because its misses need no confirmation.
 func otherReader(owner, n *topology.Node) *topology.Node {
 	if owner == nil {
 		return nil

@@ -13,8 +13,8 @@ type Hooks struct {
 	// returns, which must derive from ctx.
 	CallStart func(ctx context.Context, info CallStartInfo) context.Context
 
-	// Exchange runs after each exchange with a node, and for each one that the
-	// call stopped waiting for.
+	// Exchange runs once for each pipeline that the call has for a node: when its
+	// replies are in, when it fails, or when the call stops waiting for it.
 	Exchange func(ctx context.Context, info ExchangeInfo)
 
 	// CallEnd runs last.
@@ -82,7 +82,8 @@ type CallEndInfo struct {
 	Err           error // what the call returns
 }
 
-// ExchangeInfo describes one call's part in one pipeline to one node.
+// ExchangeInfo describes an exchange: the commands that one call sent to one node
+// together, and their replies. It leaves out other calls that shared the pipeline.
 type ExchangeInfo struct {
 	Addr      string
 	Replica   bool // the node was asked as a replica
@@ -94,7 +95,7 @@ type ExchangeInfo struct {
 	Statuses  StatusCounts // of the items that this exchange finished
 
 	Start     time.Time     // when the exchange was queued
-	QueueWait time.Duration // from Start until its pipeline set out
+	QueueWait time.Duration // from Start until it left the queue
 	Duration  time.Duration // from Start until it ended
 
 	// Err is why replies are missing, or else the first error reply that failed an

@@ -14,7 +14,7 @@ type input struct {
 	scratch Op
 }
 
-// at returns op i, which is good until the next call.
+// at returns op i. The pointer is valid until at is called again.
 func (in *input) at(i int) *Op {
 	op := &in.scratch
 	switch {
@@ -101,7 +101,8 @@ func (l *ledger) pop(q *queue) int {
 	return i
 }
 
-// interrupted looks at the context now and then in a loop over a whole batch.
+// interrupted reports whether the context has ended. It looks only at every 4,096th
+// item, so that a loop over a whole batch can afford it.
 func (l *ledger) interrupted(i int) bool { return i%4096 == 0 && l.ctx.Err() != nil }
 
 // check fails the invalid ops, notes what planning needs of the others, and returns

@@ -63,7 +63,7 @@ type report struct {
 
 	// The retrier notes these for the Exchange hook.
 	redirects, retries int
-	err                error // the first that was held against an item
+	err                error // the first that failed an item or cost it an attempt
 
 	// Items that fail in a row for one cause share an error.
 	lastReply                           string
@@ -93,7 +93,7 @@ func (rep *report) replyError(reply string) error {
 	return rep.lastReplyErr
 }
 
-// blame returns cause, which must be comparable, as a result's error.
+// blame wraps cause, which must be comparable, in a NodeError for a result.
 func (rep *report) blame(cause error) error {
 	if cause != rep.lastCause { //nolint:errorlint // identity is the point
 		rep.lastCause, rep.lastBlamed = cause, blame(rep.node, cause)
@@ -177,7 +177,7 @@ func (m *matcher) nextReply() (reply []resp.Value) {
 	return reply
 }
 
-// setBack reports s, with its reply redacted. That of a group must already be.
+// setBack redacts the reply in s and reports s. The caller redacts a group's reply, once.
 func (m *matcher) setBack(s setback) {
 	if s.reply != "" && !s.grouped {
 		s.reply = m.redactor.redact(s.reply, s.item)
@@ -195,7 +195,7 @@ func (m *matcher) noReply(i int, sent bool) {
 }
 
 // misfit handles a reply that its command cannot have. The replies may be out of
-// step with the commands, so none after it is believed, nor is the connection.
+// step with the commands, so the later ones are dropped and the connections replaced.
 func (m *matcher) misfit(i int) {
 	if rep := &m.report; rep.lost != errMisfit { //nolint:errorlint // it is never wrapped
 		m.chunk.Answered, m.rest, rep.outcome, rep.lost = 0, nil, lane.Broken, errMisfit

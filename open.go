@@ -19,10 +19,10 @@ const closeGrace = time.Second
 
 var errClosed = fmt.Errorf("redisbatch: %w", redis.ErrClosed)
 
-// Open returns a Client that dials connections of its own, as cluster says. It is
-// faster and sturdier than [New]. One address of a server that is not a cluster
-// node works too. An address is host:port, a host alone for port 6379, several of
-// those with commas, or the absolute path of a unix socket.
+// Open returns a Client with connections of its own, configured by go-redis's cluster
+// options. It is faster and sturdier than [New]. Addrs holds some of a cluster's nodes,
+// or one standalone server. An address is host:port, a host alone for port 6379, several
+// of those with commas, or the absolute path of a unix socket.
 //
 // Open does no I/O, and copies what it is given. opts may be nil. Call
 // [Client.Close] when you are done.
@@ -38,7 +38,7 @@ func Open(cluster *redis.ClusterOptions, opts *Options) (*Client, error) {
 	return open(target.FromCluster, cluster, opts)
 }
 
-// OpenURL is [Open] for a URL, which means what it does to go-redis:
+// OpenURL is [Open] for a URL in go-redis's format:
 //
 //	redis://user:password@host:6379/3?read_timeout=2s
 //	rediss://host1:6379,host2:6379                     TLS; ?addr= adds a seed too
@@ -55,7 +55,8 @@ func OpenURL(url string, opts *Options) (*Client, error) { return open(target.Fr
 // is a cluster's. If a server cannot select DB, every call to it fails and says so.
 //
 // With MasterName, Addrs are the Sentinels. From its first call until Close, the
-// Client listens to each of them, and moves to a new primary as soon as one has chosen it.
+// Client listens to each of them, and moves to a new primary as soon as any of them
+// has chosen it.
 func OpenUniversal(o *redis.UniversalOptions, opts *Options) (*Client, error) {
 	if o == nil {
 		return nil, errors.New("redisbatch: the *redis.UniversalOptions are nil: pass some with an address in Addrs")

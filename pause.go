@@ -15,7 +15,7 @@ type pause struct {
 	cause  error // of the first item
 }
 
-// pauses are those of one call.
+// pauses holds the pauses of one call.
 type pauses struct{ all []pause }
 
 func (ps *pauses) add(l *ledger, i int, length time.Duration, n *topology.Node, cause error) {
@@ -41,7 +41,7 @@ func (ps *pauses) nextEnd() (at time.Time) {
 	return at
 }
 
-// cutShort makes every pause over.
+// cutShort makes every pause expire now.
 func (ps *pauses) cutShort() {
 	now := time.Now()
 	for p := range ps.all {
@@ -49,7 +49,7 @@ func (ps *pauses) cutShort() {
 	}
 }
 
-// end has the items of the pauses that are over planned again.
+// end moves the items of the expired pauses to the unplanned queue.
 func (ps *pauses) end(l *ledger) {
 	remaining := ps.all[:0]
 	for _, p := range ps.all {
@@ -80,7 +80,7 @@ func earlier(a, b time.Time) time.Time {
 	return a
 }
 
-// blame returns cause as the fault of n, which may be nil.
+// blame wraps cause in a NodeError for n. If n is nil, it returns cause.
 func blame(n *topology.Node, cause error) error {
 	if n == nil {
 		return cause

@@ -23,8 +23,8 @@ type role uint8
 
 const (
 	asPrimary role = iota
-	asReplica      // the primary stands in if it fails, and confirms its misses
-	asNearest      // a primary that was picked for its zone; a replica stands in if it fails
+	asReplica      // the primary takes over if it fails, and confirms its misses
+	asNearest      // a primary that was picked for its zone; a replica takes over if it fails
 	numRoles
 )
 
@@ -76,7 +76,7 @@ func (p *planner) plan(i int) bool {
 	return true
 }
 
-// backlog returns the queue of a route, which is good until the next call.
+// backlog returns the queue of a route. The pointer is valid until a route is added.
 func (p *planner) backlog(n *topology.Node, as role) *queue {
 	r := p.routeTo(n, as)
 	return &p.routes[r].backlog
@@ -95,7 +95,7 @@ func (p *planner) routeTo(n *topology.Node, as role) int {
 	return p.routeIndex[id] - 1
 }
 
-// unplan has every item that is in a backlog planned again.
+// unplan moves every item from the backlogs to the unplanned queue.
 func (p *planner) unplan() {
 	for r := range p.routes {
 		for backlog := &p.routes[r].backlog; backlog.len > 0; {

@@ -76,7 +76,8 @@ func (r Reply) Float() (float64, error) {
 	return f, nil
 }
 
-// notA leaves out strconv's own text, which quotes the value.
+// notA returns the error for a reply that is not a number. It leaves out strconv's
+// own text, which quotes the value.
 func (r Reply) notA(what string, err error) error {
 	switch r.kind {
 	case replyNil:
@@ -127,9 +128,9 @@ func (r Reply) Pairs() iter.Seq2[Reply, Reply] {
 	}
 }
 
-// Err returns the error that an element of a list is, as when a script returns what
-// redis.pcall gave it. For a list it returns the first error at any depth, and for
-// any other reply nil. The error is a [redis.Error], and holds no key or argument.
+// Err returns the first error in r, at any depth, or nil if there is none. A list can
+// hold errors, as when a script returns what redis.pcall gave it. The error is a
+// [redis.Error], and holds no key or argument.
 func (r Reply) Err() error {
 	if r.kind == replyError {
 		return errorreply.Verbatim(string(unpack[byte](replyError, r)))

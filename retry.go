@@ -40,8 +40,8 @@ type step struct {
 	cause  error          // of the pause
 }
 
-// settle gives each item of k that has had a setback its next step, and lets the
-// sequences go on that did not fit k.
+// settle gives each item of k that has had a setback its next step. If a sequence did
+// not fit in k, it queues the rest.
 func (r *retrier) settle(rep *report, k *chunk) {
 	l, setbacks := r.ledger, rep.setbacks
 	for items := k.items; len(items) > 0 && (len(setbacks) > 0 || l.successors != nil); {
@@ -162,8 +162,8 @@ func (r *retrier) decideInOrder(rep *report, s *setback, keys keyState) step {
 	return next
 }
 
-// settleBacklog spares the items that wait for a node that is down from finding
-// that out a chunk at a time. A refusal in this process says nothing of the node.
+// settleBacklog applies the outcome of k to the rest of its route if that shows the node
+// to be down. Otherwise each further chunk would wait to fail in the same way.
 func (r *retrier) settleBacklog(rep *report, k *chunk) {
 	switch rep.outcome {
 	case lane.Unreachable, lane.Gone, lane.Skipped, lane.TooQuiet:
@@ -207,7 +207,7 @@ func (r *retrier) take(rep *report, s *setback, next step) {
 }
 
 // fail finishes the item of s. The parts of an Atomic that have no result of their
-// own share its fate.
+// own get the item's.
 func (r *retrier) fail(s *setback, err error) {
 	if s.status() == Unknown {
 		err = unknownOutcome(err, &kinds[r.ledger.items[s.item].kind])
@@ -317,9 +317,9 @@ func (r *retrier) afterNoReply(rep *report, i int) step {
 	return r.retry(rep, i, rep.lost)
 }
 
-// standIn plans item i again, at no cost in attempts. A replica stands in for a
-// primary, and the primary for a replica. Only if the replica has not answered and
-// the primary is sick too does another replica get its turn.
+// standIn sends read i to another node of its shard, at no cost in attempts. A replica
+// takes over from a primary, and the primary from a replica. Another replica is tried
+// only if the first has not answered and the primary is unhealthy too.
 func (r *retrier) standIn(rep *report, i int, answered bool) step {
 	item := &r.ledger.items[i]
 	item.standIns++

@@ -12,7 +12,7 @@ import (
 type ScanOptions struct {
 	Match string // a glob pattern, as SCAN takes it
 	Type  string // such as "string" or "hash", as TYPE names it
-	Count int    // about how many keys a server looks at for one page; default 1,000, or more on over 120 nodes
+	Count int    // about how many keys a server looks at for one page; default 1,000, or more on a very large cluster
 }
 
 // Scan yields pages of keys from all primaries at once. Every key that exists from

@@ -6,14 +6,14 @@ import "github.com/redisbatch/redisbatch/internal/resp"
 // [Command], as ARGV. It is OK with its Reply, or NotFound if the reply is nil. The
 // script must touch no other key: [Eval] takes several.
 //
-// It needs EVAL. If the user may run EVALSHA too, a node is mostly sent the source only
-// once. It is a write. A script that raises an error keeps what it wrote before, so its
-// status is then Unknown.
+// It needs EVAL. If EVALSHA is allowed too, the Client uses that where it can. A Script
+// counts as a write. One that raises an error keeps what it wrote before, so its status
+// is then Unknown.
 func Script(source, key string, args ...any) Op {
 	return newScript(opScript, source, []string{key}, args)
 }
 
-// Eval is [Script] with keys as KEYS. There must be one at least, and they must share
+// Eval is [Script] with keys as KEYS. There must be at least one, and they must share
 // a slot, as keys with one hash tag do; otherwise it fails with [ErrInvalid]. It is
 // ordered with the call's other ops on each of them.
 //

@@ -10,8 +10,8 @@ import (
 	"github.com/redisbatch/redisbatch/internal/resp"
 )
 
-// An op that runs a script can be spelled in several ways. EVAL works everywhere, and
-// is the spelling 0. Each of the others is named by the feature that it needs, and
+// A spelling is one of the ways to send an op that runs a script. EVAL works everywhere,
+// and is spelling 0. Each of the others is named by the feature that it needs, and
 // costs a server half as much or less. Their replies are translated into the script's,
 // so an op has one meaning, which is in its row of kinds.
 //
@@ -43,7 +43,7 @@ func (op *Op) cheaper() spelling {
 type speller struct {
 	node              *dialect.Dialect
 	offered, untested dialect.Feature
-	last              dialect.Script // which spares a run of ops the node's lock
+	last              dialect.Script // cached, so that a run of ops takes the node's lock once
 }
 
 // choose sets the spelling of each of the items in groups.
@@ -123,9 +123,9 @@ var (
 	differed = []resp.Value{{Kind: resp.Number, Data: []byte("-1")}}
 )
 
-// translate returns what the script of op would have answered, given the reply to its
-// spelling as, or nil if the reply does not fit. op is number n of the ops that shared the
-// command. The result may be in room.
+// translate turns the reply to a cheaper spelling into what the script of op would have
+// answered, or nil if the reply does not fit. op is number n of the ops that shared the
+// command. The result may use room as its storage.
 func translate(reply []resp.Value, as spelling, op *Op, n, ops int, room *[3]resp.Value) []resp.Value {
 	first := &reply[0]
 	if first.Kind == resp.Error {

@@ -92,7 +92,7 @@ func (c *Cache[K, V]) GetMany(ctx context.Context, keys []K) (map[K]V, error) {
 	return r.values, r.errs.orNil()
 }
 
-// PutMany stores values unconditionally. It can undo an [Cache.Invalidate] that
+// PutMany stores values unconditionally. It can undo a [Cache.Invalidate] that
 // came after the values were read; [Cache.Refresh] cannot.
 func (c *Cache[K, V]) PutMany(ctx context.Context, values map[K]V) error {
 	var errs KeyErrors[K]

@@ -71,10 +71,10 @@ type Config[K comparable, V any] struct {
 	// 250 ms for each 1,024 keys that its call loads at once. The default is 10 s.
 	LoadTimeout time.Duration
 
-	// RedisTimeout bounds each trip to Redis. By default a node's keys are given up
-	// when it has been silent for half of the time that the context has left (up to
-	// two thirds of a time under 400 ms), or for 2 s if that is less. A large batch
-	// takes as long as it needs.
+	// RedisTimeout bounds each trip to Redis. By default only silence is bounded, so
+	// a large batch takes as long as it needs. A node's keys are then given up once it
+	// has been silent for half of the time that the context has left, or 2 s at most.
+	// With under 400 ms left, the share can be up to two thirds.
 	RedisTimeout time.Duration
 
 	// NoLeases makes a miss cheaper and keeps leases out of Redis, but gives up

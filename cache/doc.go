@@ -1,17 +1,21 @@
 // Package cache is a typed read-through cache on a [redisbatch.Client]. It works
 // in batches, across a cluster and across processes.
 //
+// Give [New] a [Config] whose Load reads keys from your source of truth. Read with
+// [Cache.GetMany], and call [Cache.Invalidate] after you change the source. While a key
+// is being loaded, Redis holds a lease under it, which tells other callers to wait.
+//
 // # Promises
 //
-//  1. Hits cost one round trip per node. The misses that a call leases go to
-//     Load together, without waiting for anyone else's, and are stored before it
-//     returns.
+//  1. Hits cost one round trip per node. The misses for which a call gets the
+//     lease go to Load together, without waiting for other calls' loads, and are
+//     stored before the call returns.
 //  2. A missing key is loaded once, however many batches and processes ask for
 //     it. Waiting for another's load is bounded, and leaves time for one's own.
 //  3. Once [Cache.Invalidate] has returned nil, no load that began earlier
 //     reaches the cache or a call that began later, in any process.
 //  4. One caller's cancellation does not fail another. A load that fails or
-//     panics strands nobody. Rows that it returns along with an error are
+//     panics leaves nobody waiting. Rows that it returns along with an error are
 //     cached; the keys that it leaves out are errors, unless the error is
 //     [RowErrors]. Each caller gets its own value.
 //  5. A value that does not decode is a miss, and is replaced. A key of another
@@ -21,9 +25,9 @@
 //     two loads of a key under way. A load without a lease is shared only by
 //     calls that began before it did. A Load that has run past LoadTimeout does
 //     not count, nor does one that is itself waiting for the Cache.
-//  7. Nobody waits for a lease that cannot be filled: one whose fill failed, or
-//     that the waiter's own Load holds.
-//  8. A reload never costs the value that is there. Readers keep hitting during
+//  7. Nobody waits for a lease that no value will replace: one whose value could
+//     not be stored, or one that the waiter's own Load holds.
+//  8. A reload never removes the cached value. Readers keep hitting during
 //     a [Cache.Refresh], and after one that failed.
 //  9. With no RedisTimeout, the cache gives up on a node because it is silent, not
 //     because a batch is large. Repeated keys cost nothing.
@@ -35,7 +39,8 @@
 //     unaltered, or else is not cached and OnError says why. [New] refuses a type
 //     of which JSON would drop a field, and an entry in which a field has another
 //     name is a miss.
-//  12. A Load gets only keys that the call whose context it carries asked for.
+//  12. A Load carries the context of one call, and gets only keys that this call
+//     asked for.
 //  13. [Cache.Close] leaves nothing behind: no lease, no reload, no goroutine.
 //
 // Promise 3 holds on any Client, as the cache reads from primaries. But a failover

@@ -44,8 +44,8 @@ func (n *Network) Run(t testing.TB, primaries int) *Cluster {
 	return run(t, n, primaries)
 }
 
-// Listen makes room on n for a server of your own. addr is an IP address and a
-// port. If it is empty, Listen picks one that n has never picked before.
+// Listen returns a listener on n, for a server of your own. addr is an IP address
+// and a port. If it is empty, Listen picks one that n has never picked before.
 func (n *Network) Listen(addr string) (net.Listener, error) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
