@@ -37,6 +37,11 @@ type sample struct {
 
 // observe takes a sample. backlog is the cost that is in the lane's queue.
 func (w *window) observe(s sample, backlog int, now time.Time) {
+	// The clock is read before the lock is taken, so now can run backwards. A negative gap
+	// would give a negative limit, which admits nothing and so is never corrected.
+	if now.Before(w.answeredAt) {
+		now = w.answeredAt
+	}
 	b, gap := &w.baseline, now.Sub(w.answeredAt)
 	w.answeredAt = now
 	if load := b.observe(s, w.limit > 0, now); load > 0 { // The limit was cut for nothing, so the earlier rate holds.

@@ -1,0 +1,25 @@
+package lane
+
+import (
+	"math/rand/v2"
+	"testing"
+	"time"
+)
+
+// A goroutine reads the clock before it takes the node's lock, so two connections'
+// answers can be observed in the wrong order.
+func TestAnswersObservedOutOfOrderDoNotShutTheWindow(t *testing.T) {
+	for seed := range uint64(100) {
+		random, now := rand.New(rand.NewPCG(seed, 0)), time.Now()
+		upTo := func(d time.Duration) time.Duration { return 1 + time.Duration(random.Int64N(int64(d))) }
+		var w window
+		for range 200 {
+			now = now.Add(upTo(time.Millisecond))
+			s := sample{took: upTo(time.Second), budget: forever, cost: 1000, load: 10_000, waited: w.limit > 0}
+			w.observe(s, 0, now.Add(-upTo(100*time.Millisecond)))
+			if !w.admit(true, now) {
+				t.Fatalf("seed %d: an empty window admits nothing, as its limit is %d", seed, w.limit)
+			}
+		}
+	}
+}
