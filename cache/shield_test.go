@@ -304,6 +304,7 @@ func testColdBatch(t *testing.T, w *world, client *redisbatch.Client, n, maxLoad
 		require.NoError(t, err)
 		assert.Equal(t, n, len(values))
 	}
+	assert.NoError(t, errors.Join(w.absorbedErrors()...))
 	assert.Equal(t, Stats{Hits: uint64(n), Misses: uint64(n), Loads: uint64(n / cmp.Or(maxLoadBatch, n)), LoadedKeys: uint64(n)}, c.Stats())
 }
 
