@@ -3,6 +3,7 @@ package redisbatch_test
 import (
 	"context"
 	"crypto/tls"
+	"encoding/json"
 	"errors"
 	"io"
 	"net"
@@ -93,6 +94,27 @@ func TestStatusString(t *testing.T) {
 	} {
 		assert.Equal(t, want, status.String())
 	}
+}
+
+func TestAStatusDecodesFromItsNameAndFromItsNumber(t *testing.T) {
+	all := []redisbatch.Status{redisbatch.Unknown, redisbatch.OK, redisbatch.NotFound, redisbatch.Conflict, redisbatch.Failed}
+	// A slice of bytes without methods is base64, and so was a []Status in the release 18e55d5.
+	for _, stored := range []string{`["Unknown","OK","NotFound","Conflict","Failed"]`, `[0,1,2,3,4]`, `"AAECAwQ="`} {
+		var got []redisbatch.Status
+		assert.NoError(t, json.Unmarshal([]byte(stored), &got), stored)
+		assert.Equal(t, all, got, stored)
+	}
+
+	var counts map[redisbatch.Status]int
+	assert.NoError(t, json.Unmarshal([]byte(`{"OK":7,"4":8}`), &counts))
+	assert.Equal(t, map[redisbatch.Status]int{redisbatch.OK: 7, redisbatch.Failed: 8}, counts)
+
+	status := redisbatch.Conflict
+	assert.NoError(t, json.Unmarshal([]byte(`null`), &status))
+	for _, bad := range []string{`"Fine"`, `""`, `5`, `-1`, `true`} {
+		assert.ErrorContains(t, json.Unmarshal([]byte(bad), &status), "is not a Status", bad)
+	}
+	assert.Equal(t, redisbatch.Conflict, status)
 }
 
 // errorReply is a redis.Error.

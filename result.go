@@ -1,6 +1,8 @@
 package redisbatch
 
 import (
+	"bytes"
+	"fmt"
 	"strconv"
 	"time"
 )
@@ -63,3 +65,22 @@ func (s Status) String() string {
 
 // MarshalText returns [Status.String], so that logs and JSON show the name.
 func (s Status) MarshalText() ([]byte, error) { return []byte(s.String()), nil }
+
+// UnmarshalText accepts the name or the number of a constant.
+func (s *Status) UnmarshalText(text []byte) error {
+	for status := range Failed + 1 {
+		if string(text) == status.String() || string(text) == strconv.Itoa(int(status)) {
+			*s = status
+			return nil
+		}
+	}
+	return fmt.Errorf("redisbatch: %q is not a Status", text)
+}
+
+// UnmarshalJSON is [Status.UnmarshalText] for a JSON string or number. A null changes nothing.
+func (s *Status) UnmarshalJSON(data []byte) error {
+	if string(data) == "null" {
+		return nil
+	}
+	return s.UnmarshalText(bytes.Trim(data, `"`))
+}
