@@ -262,33 +262,49 @@ func TestNewLetsACallerLeaveASharedPipelineBeforeItIsSent(t *testing.T) {
 	rig.Bubble(t, func(t *testing.T) {
 		cluster := rig.Fake(t, 1)
 		f := newFixture(t, rig.New, cluster, nil)
-		var holding atomic.Bool
-		var shared atomic.Int32
+		var shared atomic.Bool
+		passenger := make(chan string, 1) // a key of the first shared pipeline, which is held
 		held, release := context.WithCancel(t.Context())
 		f.hookNodes(func(ctx context.Context, cmds []redis.Cmder, next redis.ProcessPipelineHook) error {
-			if holding.Load() {
-				if len(cmds) > 1 && cmds[0].Name() == "set" {
-					assert.Nil(t, ctx.Value(contextKey{}), "a shared pipeline has no caller's context")
-					shared.Add(1)
+			if len(cmds) > 1 && cmds[0].Name() == "set" {
+				assert.Nil(t, ctx.Value(contextKey{}), "a shared pipeline has no caller's context")
+				if !shared.Swap(true) {
+					passenger <- strings.TrimPrefix(cmds[1].String(), "set ") // Args would count it as sent
+					<-held.Done()
 				}
-				<-held.Done()
 			}
 			return next(ctx, cmds)
 		})
 		f.store("warm")
 		require.NoError(t, cluster.Freeze(0))
 		keys, traced := keysOf("key:", 30), context.WithValue(t.Context(), contextKey{}, "traced")
-		wait := putOneByOne(traced, f, keys)
-		leave := putAndLeave(traced, f, "never")
+		cancels, returned := map[string]context.CancelFunc{}, map[string]chan []redisbatch.Result{}
+		for _, key := range keys {
+			ctx, cancel := context.WithCancel(traced)
+			defer cancel()
+			done := make(chan []redisbatch.Result, 1)
+			cancels[key], returned[key] = cancel, done
+			go func() {
+				results, _ := f.PutMany(ctx, itemsOf([]string{key}, 0))
+				done <- results
+			}()
+			time.Sleep(5 * time.Millisecond)
+		}
 
-		holding.Store(true)
-		assert.NoError(t, cluster.Resume(0))
-		assert.Eventually(t, func() bool { return shared.Load() > 0 }, promptly, time.Millisecond)
-		assert.Equal(t, []redisbatch.Status{redisbatch.Failed}, statuses(leave()))
+		require.NoError(t, cluster.Resume(0))
+		time.Sleep(settleTime)
+		require.Len(t, passenger, 1, "no pipeline was shared")
+		leaver := <-passenger
+		require.Contains(t, keys, leaver)
+		cancels[leaver]()
+		requireAll(t, redisbatch.Failed, <-returned[leaver])
 		release()
-		wait()
 
-		f.requireHits(keys...)
-		requireAll(t, redisbatch.NotFound, f.do(redisbatch.Get("never")))
+		stayed := slices.DeleteFunc(keys, func(key string) bool { return key == leaver })
+		for _, key := range stayed {
+			requireAll(t, redisbatch.OK, <-returned[key])
+		}
+		f.requireHits(stayed...)
+		requireAll(t, redisbatch.NotFound, f.do(redisbatch.Get(leaver)))
 	})
 }
