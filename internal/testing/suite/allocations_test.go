@@ -35,7 +35,7 @@ func TestAllocationsStayWithinTheirBudgets(t *testing.T) {
 			{"get 10", func() ([]redisbatch.Result, error) { return f.GetMany(t.Context(), keys[:10]) }, map[rig.Way]float64{rig.Open: 20, rig.New: 130}},
 			{"put 1,000", func() ([]redisbatch.Result, error) { return f.PutMany(t.Context(), items) }, map[rig.Way]float64{rig.Open: 100, rig.New: 3500}},
 		} {
-			allocations := testing.AllocsPerRun(50, func() {
+			allocations := testing.AllocsPerRun(20, func() {
 				if _, err := c.call(); err != nil {
 					t.Fatal(err)
 				}

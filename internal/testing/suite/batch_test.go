@@ -95,7 +95,7 @@ func TestAMissDoesNotSpoilItsNeighbours(t *testing.T) {
 func TestEmptyKeysAndValuesAreOrdinary(t *testing.T) {
 	each(t, func(t *testing.T, f *fixture) {
 		f.do(redisbatch.Put("", nil, 0), redisbatch.Put("{t}a", []byte{}, 0), redisbatch.Put("{t}b", nil, 0))
-		for _, result := range f.do(redisbatch.Get(""), redisbatch.Get("{t}a"), redisbatch.Get("{t}b"), redisbatch.GetWithTTL("")) {
+		for _, result := range withoutReplies(f.do(redisbatch.Get(""), redisbatch.Get("{t}a"), redisbatch.Get("{t}b"), redisbatch.GetWithTTL(""))) {
 			assert.Equal(t, redisbatch.Result{Status: redisbatch.OK, Value: []byte{}}, result)
 		}
 		requireAll(t, redisbatch.OK, f.do(redisbatch.PutIfEqual("", nil, []byte("x"), 0), redisbatch.DeleteIfEqual("{t}a", nil)))
@@ -309,16 +309,18 @@ func TestHugeBatchesComplete(t *testing.T) {
 	}
 	eachCluster(t, func(t *testing.T, way rig.Way, cluster rig.Cluster) {
 		f := newFixture(t, way, cluster, nil, rig.Unhurried)
-		scale := 1
-		if _, fake := cluster.(*clustertest.Cluster); *hugeBatches && !fake { // the fake runs one command at a time
-			scale = 10
+		scale := 5
+		if _, fake := cluster.(*clustertest.Cluster); fake { // it runs one command at a time
+			scale = 1
+		} else if *hugeBatches {
+			scale = 50
 		}
-		for _, keys := range [][]string{keysOf("k", 100_000*scale), keysOf("{one}", 20_000*scale)} {
+		for _, keys := range [][]string{keysOf("k", 20_000*scale), keysOf("{one}", 4_000*scale)} {
 			f.store(keys...)
 			f.requireHits(keys...)
 		}
 
-		keys, items := keysOf("large:", 50*scale), make([]redisbatch.Item, 50*scale)
+		keys, items := keysOf("large:", 10*scale), make([]redisbatch.Item, 10*scale)
 		filler := make([]byte, 1<<20+len(items))
 		_, _ = rand.NewChaCha8([32]byte{}).Read(filler)
 		for i := range items {

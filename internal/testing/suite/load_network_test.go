@@ -30,9 +30,8 @@ func TestASilentNode(t *testing.T) {
 
 func TestDeadIdleConnectionsCostNoReadAndAtMostOneWrite(t *testing.T) {
 	runEach(t, subtests{
-		"reset":            behindABalancerThat((*faultnet.Dialer).ForgetAndReset),
-		"dropped":          behindABalancerThat((*faultnet.Dialer).ForgetSilently),
-		"closed under TLS": testIdleTLSConnectionsThatTheServerClosed,
+		"reset":   behindABalancerThat((*faultnet.Dialer).ForgetAndReset),
+		"dropped": behindABalancerThat((*faultnet.Dialer).ForgetSilently),
 	})
 }
 
@@ -167,7 +166,8 @@ func behindABalancerThat(forgets func(d *faultnet.Dialer, addr string)) func(*te
 	}
 }
 
-func testIdleTLSConnectionsThatTheServerClosed(t *testing.T) {
+func TestIdleTLSConnectionsThatTheServerClosedCostNoReadAndAtMostOneWrite(t *testing.T) {
+	t.Parallel()
 	cluster := rig.Real(t, realcluster.Config{TLS: true})
 	config := cluster.TLSConfig().Clone()
 	config.ServerName = "127.0.0.1"

@@ -116,6 +116,17 @@ func each(t *testing.T, test func(t *testing.T, f *fixture)) {
 	eachCluster(t, func(t *testing.T, way rig.Way, cluster rig.Cluster) { test(t, newFixture(t, way, cluster, nil)) })
 }
 
+// sampled is each for a costly test: Open meets real servers, and New the in-process cluster.
+func sampled(t *testing.T, test func(t *testing.T, f *fixture)) {
+	rig.EachWay(t, func(t *testing.T, way rig.Way) {
+		if way == rig.Open {
+			t.Run("real", func(t *testing.T) { test(t, newFixture(t, way, rig.SharedReal(t), nil)) })
+		} else {
+			t.Run("fake", func(t *testing.T) { test(t, newFixture(t, way, rig.Fake(t, 3), nil)) })
+		}
+	})
+}
+
 // virtual is [rig.Virtual] with default options, and with faults to be had from
 // f.net. For other options, call newFixture or newFaultyFixture inside rig.Virtual.
 func virtual(t *testing.T, test func(t *testing.T, f *fixture)) {

@@ -104,6 +104,7 @@ func TestScanAndDeleteMatchingFilterKeys(t *testing.T) {
 }
 
 func TestScanAndDeleteMatchingFilterAHalfMovedSlotAlike(t *testing.T) {
+	t.Parallel()
 	each(t, func(_ *testing.T, f *fixture) {
 		requireFilters(f, "{a}", func(texts, hashes []string) { halfMove(f, texts[0], 0, slices.Concat(texts[:150], hashes[:150])...) })
 	})
@@ -177,7 +178,7 @@ func TestScanCoversALargeHalfMovedSlotWhoseKeysGoBack(t *testing.T) {
 		t.Skip("it moves 21,000 keys twice")
 	}
 	t.Parallel()
-	each(t, func(t *testing.T, f *fixture) {
+	sampled(t, func(t *testing.T, f *fixture) {
 		keys := keysOf("{b}", 21_000)
 		f.store(keys...)
 		halfMove(f, keys[0], 1, keys[:500]...)
@@ -241,17 +242,18 @@ func scanWhileSlotsMove(f *fixture, stored []string, move func(random *rand.Rand
 	t.Logf("%d scans during %d slot moves", scans, moves.Load())
 }
 
-func TestScanMissesNoKeyUnderContinuousResharding(t *testing.T) {
-	test := func(_ *testing.T, f *fixture) {
-		stuck := keysOf("{a}", 100)
-		f.store(stuck...)
-		halfMove(f, stuck[0], 0, stuck[:50]...)
-		scanWhileSlotsMove(f, stuck, func(random *rand.Rand, keys []string, to int) error { return moveInSteps(f.cluster, random, keys, to) })
-	}
-	t.Run("virtual", func(t *testing.T) { virtual(t, test) })
-	t.Run("real", func(t *testing.T) {
-		rig.EachWay(t, func(t *testing.T, way rig.Way) { test(t, newFixture(t, way, rig.SharedReal(t), nil)) })
-	})
+func TestScanMissesNoKeyUnderContinuousResharding(t *testing.T) { virtual(t, scanWhileResharding) }
+
+func TestScanMissesNoKeyUnderContinuousReshardingOfRealServers(t *testing.T) {
+	t.Parallel()
+	rig.EachWay(t, func(t *testing.T, way rig.Way) { scanWhileResharding(t, newFixture(t, way, rig.SharedReal(t), nil)) })
+}
+
+func scanWhileResharding(_ *testing.T, f *fixture) {
+	stuck := keysOf("{a}", 100)
+	f.store(stuck...)
+	halfMove(f, stuck[0], 0, stuck[:50]...)
+	scanWhileSlotsMove(f, stuck, func(random *rand.Rand, keys []string, to int) error { return moveInSteps(f.cluster, random, keys, to) })
 }
 
 // No slot stays half-moved here, since servers then refuse an atomic migration.
