@@ -48,7 +48,7 @@ func (b *borrower) room(l *lane, now time.Time) (ok bool, unconnected int) {
 	conns, least := min(conns, maxSends), b.node.roundTrip()
 	wanted := min(max(int(2*least/tick), minSends), conns)
 	switch {
-	case l.latency.last > 2*least+tick/2, l.window.limit > 0 && least < noticeable:
+	case l.latency.last > 2*least+tick/2, l.window.limit > 0:
 		wanted = 2 // The node is slow, not far, and more connections would only add to its work.
 	case least > noticeable && 2*active >= wanted && now.Sub(last) < least/time.Duration(wanted)-tick/2:
 		wanted = active // Pipelines that start in a bunch would leave a long gap behind them.
@@ -59,7 +59,10 @@ func (b *borrower) room(l *lane, now time.Time) (ok bool, unconnected int) {
 func (b *borrower) ready(l *lane, now time.Time) bool {
 	ok, unconnected := b.room(l, now)
 	l.window.waiting = l.window.waiting || !ok
-	return ok && unconnected < max(int(2*b.node.roundTrip()/tick), 1) // A near node that is slow to connect is not met with more dials.
+	if least := b.node.roundTrip(); least > 0 { // A near node that is slow to connect is not met with more dials.
+		return ok && unconnected < max(int(2*least/tick), 1)
+	}
+	return ok
 }
 
 // carry goes on while l has work, since the connection that it has just used is free.

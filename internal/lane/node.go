@@ -255,7 +255,14 @@ func (n *Node) usualLatency(of kind) time.Duration {
 func (n *Node) Overloaded() bool {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	return slices.ContainsFunc(n.lanes[:], func(l lane) bool { return l.window.waiting && l.window.limit > 0 })
+	for i := range n.lanes {
+		// A Sender's pipelines can run out before the window has a limit.
+		if l := &n.lanes[i]; l.window.waiting && l.queue.head != nil &&
+			(l.window.limit > 0 || l.quietSince.IsZero() && time.Since(l.queue.head.QueuedAt) > noticeable) {
+			return true
+		}
+	}
+	return false
 }
 
 // StreamShare returns how many items a call that streams may have under way.
