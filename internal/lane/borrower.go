@@ -18,7 +18,12 @@ type borrower struct {
 	node   *Node
 	sender Sender
 
-	most     [4]int // by lane: the cost that a pipeline may have; 0 for any
+	most [4]int // by lane: the cost that a pipeline may have; 0 for any
+
+	// The least that a pipeline has taken since periodStart, and in the period before.
+	quickest    [2]time.Duration
+	periodStart time.Time
+
 	probedAt time.Time
 }
 
@@ -45,10 +50,10 @@ func (b *borrower) room(l *lane, now time.Time) (ok bool, unconnected int) {
 	if l.kind&writes != 0 { // A node can block writes alone, and reads must then still find a connection.
 		conns = max((conns-1)/2, 1)
 	}
-	conns, least := min(conns, maxSends), b.node.roundTrip()
+	conns, least := min(conns, maxSends), b.roundTrip()
 	wanted := min(max(int(2*least/tick), minSends), conns)
 	switch {
-	case l.latency.last > 2*least+tick/2, l.window.limit > 0:
+	case l.latency.last > 2*least+tick/2, b.behind(l, now):
 		wanted = 2 // The node is slow, not far, and more connections would only add to its work.
 	case least > noticeable && 2*active >= wanted && now.Sub(last) < least/time.Duration(wanted)-tick/2:
 		wanted = active // Pipelines that start in a bunch would leave a long gap behind them.
@@ -59,7 +64,7 @@ func (b *borrower) room(l *lane, now time.Time) (ok bool, unconnected int) {
 func (b *borrower) ready(l *lane, now time.Time) bool {
 	ok, unconnected := b.room(l, now)
 	l.window.waiting = l.window.waiting || !ok
-	if least := b.node.roundTrip(); least > 0 { // A near node that is slow to connect is not met with more dials.
+	if least := b.roundTrip(); least > 0 { // A near node that is slow to connect is not met with more dials.
 		return ok && unconnected < max(int(2*least/tick), 1)
 	}
 	return ok
@@ -81,18 +86,41 @@ func (b *borrower) carry(l *lane, now time.Time) {
 		}
 		b.node.kick(l, now)
 		now = b.send(p, now)
-
-		// The queue behind a slow pipeline may be an overload, so the next takes only what
-		// the node can answer in good time.
-		switch took, least := now.Sub(p.entries[0].sentAt), b.node.roundTrip(); {
-		case took > tick+2*least, l.window.limit > 0:
-			*most = int(float64(p.Cost())*min(float64(least+l.window.baseline.target)/float64(took+1), 2)) + 1
-		case l.queue.head == nil:
-			*most = 0
-		default:
-			*most = min(2**most, math.MaxInt32)
+		if first := &p.entries[0]; first.released && first.answered > 0 {
+			b.resize(l, p.Cost(), now.Sub(first.sentAt)+1, now)
 		}
 	}
+}
+
+// resize sets the size of the next pipeline of l by one that has ended. The queue behind
+// a slow one may be an overload, so the next takes only what can be answered in good time.
+func (b *borrower) resize(l *lane, cost int, took time.Duration, now time.Time) {
+	if b.quickest[0] == 0 || now.Sub(b.periodStart) > max(longSilence/2, 2*took) {
+		b.quickest, b.periodStart = [2]time.Duration{took, cmp.Or(b.quickest[0], took)}, now
+	}
+	b.quickest[0] = min(b.quickest[0], took)
+
+	switch most, least := &b.most[l.kind.index()], b.roundTrip(); {
+	case took > tick+2*least, b.behind(l, now):
+		ratio := min(float64(least+l.window.baseline.target)/float64(took), 2)
+		if ratio > 1 { // Fractions of a chunk add up.
+			cost = max(cost, min(*most, 2*cost))
+		}
+		*most = int(float64(cost)*ratio) + 1
+	case l.queue.head == nil:
+		*most = 0
+	default:
+		*most = 2 * min(*most, math.MaxInt32/2)
+	}
+}
+
+// roundTrip returns the least that a pipeline has taken of late, or 0 before the first.
+func (b *borrower) roundTrip() time.Duration { return min(b.quickest[0], b.quickest[1]) }
+
+// behind reports whether l has more work than the node gets through.
+func (b *borrower) behind(l *lane, now time.Time) bool {
+	c := l.queue.head
+	return l.window.limit > 0 || c != nil && l.window.waiting && now.Sub(c.QueuedAt) > noticeable+2*b.roundTrip()
 }
 
 func (b *borrower) newPipeline() *Pipeline {

@@ -89,7 +89,8 @@ func (c *Chunk) timeLeft(now time.Time) time.Duration {
 func (c *Chunk) canWait(now time.Time, silence, latency time.Duration) bool {
 	need := c.budget() / 5 * 4
 	if silence >= need {
-		return c.timeLeft(now) > min(4*latency, need)
+		left := c.timeLeft(now)
+		return left > min(4*latency, need) || left <= latency/2 // In the second case it is too late to send.
 	}
 	return c.timeLeft(now)-tick > need
 }

@@ -280,24 +280,11 @@ func (n *Node) StreamShare() int {
 	if now.Sub(n.smallAt) > noticeable {
 		return math.MaxInt
 	}
-	return max(int(n.roundTrip()/itemTime), minShare)
-}
-
-// roundTrip returns about the least that a chunk of any lane has taken of late, or 0. It
-// needs n.mu held.
-func (n *Node) roundTrip() (least time.Duration) {
-	var latest time.Time
+	roundTrip := longSilence
 	for i := range n.lanes {
-		if sentAt := n.lanes[i].latency.lastSentAt; sentAt.After(latest) {
-			latest = sentAt
-		}
+		roundTrip = min(roundTrip, cmp.Or(n.lanes[i].latency.least, roundTrip))
 	}
-	for i := range n.lanes {
-		if l := &n.lanes[i].latency; l.least > 0 && latest.Sub(l.lastSentAt) < longSilence && (least == 0 || l.least < least) {
-			least = l.least
-		}
-	}
-	return least
+	return max(int(roundTrip/itemTime), minShare)
 }
 
 // Stats is a node's figures at one moment.

@@ -1,0 +1,75 @@
+package suite
+
+import (
+	"context"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/redisbatch/redisbatch"
+	"github.com/redisbatch/redisbatch/internal/testing/rig"
+)
+
+func TestANodeThatBecomesDistantIsNotTakenForAnOverloadedOne(t *testing.T) {
+	eachVerb(t, func(t *testing.T, f *fixture, ops []redisbatch.Op) {
+		f.setDistance(time.Millisecond)
+		assertNoneFails(t, f.offerAt(300, time.Second, time.Second, ops))
+		f.setDistance(100 * time.Millisecond)
+		budget := 135 * time.Millisecond
+		if f.way == rig.New { // go-redis must first dial a connection for each pipeline in flight.
+			f.offerAt(300, 3*time.Second, time.Second, ops)
+			budget = 250 * time.Millisecond
+		}
+		assertNoneFails(t, f.offerAt(300, 2*time.Second, budget, ops))
+	})
+}
+
+func TestAWriteThatCanWaitIsNotSentIntoSilence(t *testing.T) {
+	underLoad(t, func(t *testing.T, f *fixture) {
+		keys := f.storeSmall(1)
+		require.NoError(t, f.cluster.Freeze(0))
+		calls := f.offerAt(100, 800*time.Millisecond, deadline, writesOf(keys, 1))
+		for _, c := range calls[30:] { // By then the silence is longer than any distance that they could cross.
+			requireAll(t, redisbatch.Failed, c.results)
+		}
+	})
+}
+
+// The node gets through a key in 2 µs, so a pipeline of the stream takes it 2 ms.
+func TestSmallReadsKeepTheirLatencyBesideAStream(t *testing.T) {
+	underLoad(t, func(t *testing.T, f *fixture) {
+		small, many := f.storeSmall(1), rig.KeysOn(f.cluster, 0, 6000, "many:")
+		f.net.SetLatency(f.addr(0), 200*time.Microsecond)
+		f.net.SetServiceTime(f.addr(0), 2*time.Microsecond)
+		assertNoneFails(t, f.offerAt(1000, 20*time.Millisecond, deadline, readsOf(small)))
+
+		ctx, stop := context.WithCancel(t.Context())
+		streamed := make(chan struct{})
+		go func() {
+			defer close(streamed)
+			for ctx.Err() == nil {
+				_, _ = f.GetMany(ctx, many)
+			}
+		}()
+		calls := f.offerAt(1000, 40*time.Millisecond, deadline, readsOf(small))
+		stop()
+		<-streamed
+		assertNoneFails(t, calls)
+		for _, c := range calls[10:] { // The first ones share the stream's connection.
+			assert.Less(t, c.took(), time.Millisecond)
+		}
+	})
+}
+
+func TestALinkThatLargeRepliesOverloadCarriesThoseThatFinish(t *testing.T) {
+	const capacity, length, size = 50, 4 * time.Second, 160 << 10
+	underLoad(t, func(t *testing.T, f *fixture) {
+		keys := f.storeLarge(1, size)
+		f.storeSmall(1)
+		f.net.SetBandwidth(f.addr(0), capacity*size)
+		calls := f.offerAt(2*capacity, length, 500*time.Millisecond, readsOf(keys))
+		assert.GreaterOrEqual(t, float64(len(calls)-len(failedCalls(calls))), 0.9*capacity*length.Seconds())
+	})
+}
