@@ -294,6 +294,9 @@ func (m *matcher) matchGroup(items []int) {
 	if partial { // the values that have arrived count
 		reply, m.rest = m.rest, nil
 	}
+	if len(reply) == 1+len(items) && int(reply[0].Len) == len(items) && m.takeValues(items, reply[1:]) {
+		return
+	}
 	sent, refusal := m.command <= m.chunk.Sent, ""
 	if reply != nil && reply[0].Kind == resp.Error {
 		refusal = m.redactor.redact(string(reply[0].Data), items...)
@@ -316,6 +319,32 @@ func (m *matcher) matchGroup(items []int) {
 			m.answer(i, row, reply[1+n:2+n])
 		}
 	}
+}
+
+// takeValues is the fast path for an MGET on a primary. It finishes items if values are
+// all strings or nil, and reports whether they are.
+func (m *matcher) takeValues(items []int, values []resp.Value) bool {
+	l, hits := m.ledger, 0
+	if l.items[items[0]].kind != opGet || m.chunk.role == asReplica {
+		return false
+	}
+	for n := range values {
+		if kind := values[n].Kind; kind == resp.String {
+			hits++
+		} else if kind != resp.Null {
+			return false
+		}
+	}
+	for n, i := range items {
+		if l.items[i].finished = true; values[n].Kind == resp.String {
+			setText(&l.results[i], values[n].Data)
+		} else {
+			l.results[i].Status = NotFound
+		}
+	}
+	l.tally[OK], l.tally[NotFound] = l.tally[OK]+hits, l.tally[NotFound]+len(items)-hits
+	l.unfinished, m.report.answered = l.unfinished-len(items), m.report.answered+len(items)
+	return true
 }
 
 // abortedBecause comes before the error with which a server has refused an EXEC.

@@ -1,6 +1,10 @@
 package redisbatch
 
-import "github.com/redisbatch/redisbatch/internal/resp"
+import (
+	"slices"
+
+	"github.com/redisbatch/redisbatch/internal/resp"
+)
 
 // Script runs Lua source, with key as KEYS[1] and args, which are as for
 // [Command], as ARGV. It is OK with its Reply, or NotFound if the reply is nil. The
@@ -61,10 +65,11 @@ func newScript(kind opKind, source string, keys []string, args []any) Op {
 	if len(source) > min(maxArgument, maxRequest-size-len(op.key)) || len(more)+len(args) > maxArgs {
 		return refuse(op, errHugeRequest)
 	}
-	op.extra = &opExtra{source: source, args: len(args)}
-	if size > 0 {
-		op.request = make([]byte, 0, size)
-	}
+	both := &struct { // a few short args take no allocation of their own
+		extra opExtra
+		room  [48]byte
+	}{extra: opExtra{source: source, args: len(args)}}
+	op.extra, op.request = &both.extra, slices.Grow(both.room[:0], size)
 	for _, key := range more {
 		op.extra.moreKeys, op.request = append(op.extra.moreKeys, key), resp.AppendArg(op.request, key)
 	}
