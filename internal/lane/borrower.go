@@ -18,7 +18,7 @@ type borrower struct {
 	node   *Node
 	sender Sender
 
-	most [4]int // by lane: the cost that a pipeline may have; 0 for any
+	most [4]int // by lane: the cost that a pipeline may have; 0 for the usual
 
 	// The least that a pipeline has taken since periodStart, and in the period before.
 	quickest    [2]time.Duration
@@ -73,12 +73,16 @@ func (b *borrower) ready(l *lane, now time.Time) bool {
 // carry goes on while l has work, since the connection that it has just used is free.
 func (b *borrower) carry(l *lane, now time.Time) {
 	cfg, most := b.node.cfg, &b.most[l.kind.index()]
+	usual := math.MaxInt
+	if l.kind&bulk == 0 { // A Sender's timeout covers a whole pipeline, which a small call must not make long.
+		usual = 64 << 10
+	}
 	for ok, _ := b.room(l, now); ok && l.next(now) != nil; ok, _ = b.room(l, now) {
 		p := b.newPipeline()
 		items, bytes, cost := 0, 0, 0
 		for c := l.next(now); c != nil; c = l.next(now) {
 			items, bytes, cost = items+c.Items, bytes+len(c.Request), cost+c.cost()
-			if p.Len() > 0 && (items > cfg.MaxItems || bytes > cfg.MaxBytes || *most > 0 && cost > *most) {
+			if p.Len() > 0 && (items > cfg.MaxItems || bytes > cfg.MaxBytes || cost > cmp.Or(*most, usual)) {
 				break
 			}
 			e := p.add(c, l, now)
@@ -100,7 +104,8 @@ func (b *borrower) resize(l *lane, cost int, took time.Duration, now time.Time) 
 	}
 	b.quickest[0] = min(b.quickest[0], took)
 
-	switch most, least := &b.most[l.kind.index()], b.roundTrip(); {
+	// Every pipeline may be long by now, but its first chunk is not slowed by that.
+	switch most, least := &b.most[l.kind.index()], min(b.roundTrip(), l.window.baseline.base); {
 	case took > tick+2*least, b.behind(l, now):
 		ratio := min(float64(least+l.window.baseline.target)/float64(took), 2)
 		if ratio > 1 { // Fractions of a chunk add up.
