@@ -128,7 +128,8 @@ func (k *chunk) encodeGroup(l *ledger, members *queue, row *kindRow) {
 // a transaction only if they are known to share a slot: one address may be a proxy's.
 func (k *chunk) encodeSpelled(l *ledger, members *queue, s *speller) {
 	for chosen := l.items[members.head].spelling; members.len > 0; {
-		start, commands, as := len(k.items), 0, chosen
+		var commands int
+		start, as := len(k.items), chosen
 		k.items = append(k.items, l.pop(members))
 		if as == dialect.Multi {
 			for l.hashed && members.len > 0 {

@@ -66,9 +66,9 @@ func TestAValueThatJSONWouldAlterIsReturnedAndNotCached(t *testing.T) {
 }
 
 func TestNewRefusesAnUnexportedFieldUnlessItIsTaggedOrThereIsACodec(t *testing.T) {
-	type account struct{ balance int }
+	type account struct{ balance int } //nolint:unused // only reflection looks at it
 	type tagged struct {
-		balance int `json:"-"`
+		balance int `json:"-"` //nolint:unused // only reflection looks at it
 	}
 	client := new(redisbatch.Client)
 	_, err := New(client, Config[string, account]{Key: strings.Clone, TTL: time.Hour})

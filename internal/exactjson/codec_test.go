@@ -59,7 +59,7 @@ func (b boxed) MarshalJSON() ([]byte, error)     { return json.Marshal(b.v) }
 func (b *boxed) UnmarshalJSON(data []byte) error { return json.Unmarshal(data, &b.v) }
 
 func TestNewNamesAFieldThatJSONWouldDrop(t *testing.T) {
-	type secretive struct{ balance int }
+	type secretive struct{ balance int } //nolint:unused // only reflection looks at it
 	for field, err := range map[string]error{
 		"balance": refusal[map[string][]*[2]struct{ Inner secretive }](),
 		"mu":      refusal[struct{ mu sync.Mutex }](),
@@ -110,9 +110,9 @@ func TestOrdinaryValuesKeepTheirBytes(t *testing.T) {
 		D    map[int]string `json:",omitempty"`
 		E    int64          `json:"e,string"`
 		F    string         `json:"-"`
-		G    string         `json:"-,"`
+		G    string         `json:"-,"` //nolint:staticcheck // the odd tag is what is tested
 		H    string         `json:"<h>"`
-		I    string         `json:"in\\valid"`
+		I    string         `json:"in\\valid"` //nolint:staticcheck // the odd tag is what is tested
 		*Other
 	}{B: []int{}, C: []int{}, D: map[int]string{}, E: math.MaxInt64, F: "left out"})
 	same(t, "a real \ufffd, and \\ufffd spelt out")
