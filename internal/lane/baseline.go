@@ -11,6 +11,8 @@ type baseline struct {
 	base   time.Duration // what a chunk took before the climb
 	target time.Duration // how much queueing the callers can afford on top of that
 
+	jumped time.Duration // how much of the base has come in jumps during the last round trip
+
 	// climb adds up the rises and falls of latency. Each counts only up to a cap, so
 	// one step is no climb, however high it is.
 	climb     time.Duration
@@ -35,21 +37,20 @@ func (b *baseline) observe(s sample, limited bool, now time.Time) (earlierLoad i
 		b.base = s.took
 	case !limited:
 		b.beforeJump = 0
-		level := now.Sub(b.climbedAt) > 4*s.took
-		if (level || s.jump && b.climb <= 2*step) && s.took < s.budget-b.target/2 {
-			b.base = s.took
-		}
+		b.follow(s, now)
 	case b.futile(s, now):
 		b.base, earlierLoad = s.took, b.late.load
 	case s.jump && s.rise > b.target:
-		b.beforeJump = s.took - s.rise
+		b.beforeJump = cmp.Or(b.beforeJump, s.took-s.rise)
 	case b.beforeJump != 0 && !s.stalled:
 		if longer := s.took - b.beforeJump; longer > b.target && s.took < s.budget { // It was no stall.
 			b.base += longer
 		}
 		b.beforeJump = 0
 	}
-	b.base = min(b.base, s.took)
+	if fall := b.base - s.took; fall > 0 {
+		b.base, b.jumped = s.took, max(b.jumped-fall, 0)
+	}
 
 	target := max(noticeable, b.base/2)
 	if slack := s.budget - b.base; slack > 0 {
@@ -58,6 +59,21 @@ func (b *baseline) observe(s sample, limited bool, now time.Time) (earlierLoad i
 	b.target = cmp.Or(b.target, target)
 	b.target += (target - b.target) / 8
 	return earlierLoad
+}
+
+// follow raises the base of a lane with no limit to a latency that has jumped or is level.
+func (b *baseline) follow(s sample, now time.Time) {
+	if !s.stalled {
+		b.jumped = 0
+	}
+	switch affordable := s.took < s.budget-b.target/2; {
+	case s.jump && affordable && b.climb <= b.target*3/4:
+		b.base, b.jumped = s.took, b.jumped+s.took-b.base
+	case s.rise > b.jumped/4 && s.rise < b.jumped: // It goes on rising, so the jumps were the start of a climb.
+		b.base, b.jumped = max(b.base-b.jumped, 1), 0
+	case affordable && now.Sub(b.climbedAt) > 4*s.took:
+		b.base = s.took
+	}
 }
 
 // overloaded reports whether s, which should have taken goal at most, shows a growing

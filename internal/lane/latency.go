@@ -14,7 +14,11 @@ type latency struct {
 
 	last       time.Duration
 	lastSentAt time.Time
-	jumpedAt   time.Time
+
+	// half is the last jump, until it has been repeated. A longer route shows in two: first
+	// for the replies that were on their way, and then for whole round trips.
+	half     time.Duration
+	jumpedAt time.Time
 }
 
 // A change compares a chunk's latency with that of the chunk before it.
@@ -34,10 +38,12 @@ func (l *latency) observe(sentAt time.Time, took time.Duration) (c change) {
 	l.least = min(took, max(l.least+l.least/64, took/64))
 	if !sentAt.Before(l.lastSentAt) { // One that was overtaken on another connection has nothing to be compared with.
 		c.rise, c.spacing = took-l.last, sentAt.Sub(l.lastSentAt)
-		c.jump = c.rise > max(2*l.rise, 2*l.jitter, l.last/8) && !sentAt.Before(l.jumpedAt)
-		if c.jump {
-			l.jumpedAt = sentAt.Add(took)
-		} else {
+		switch first := !sentAt.Before(l.jumpedAt); {
+		case first && c.rise > max(2*l.rise, 2*l.jitter, l.last/8):
+			c.jump, l.jumpedAt, l.half = true, sentAt.Add(took), c.rise
+		case !first && l.half > 4*l.jitter && c.rise > l.half*3/4 && c.rise > c.spacing:
+			c.jump, l.jumpedAt, l.half = true, sentAt.Add(took), 0
+		default:
 			l.jitter = max(c.rise, l.jitter-l.jitter/64)
 		}
 		l.last, l.lastSentAt, l.rise = took, sentAt, max(c.rise, l.rise/2)

@@ -12,8 +12,8 @@ import (
 )
 
 var (
-	scenarios = flag.Uint64("scenarios", 30, "how many scenarios to run")
-	first     = flag.Uint64("first", 1, "the seed of the first scenario")
+	scenarios = flag.Uint64("scenarios", 20, "how many scenarios to run")
+	first     = flag.Uint64("first", 10, "the seed of the first scenario")
 	only      = flag.Uint64("seed", 0, "run only this scenario, and show its failures over time")
 	report    = flag.Bool("report", false, "list the scenarios that fail, and pass")
 )
@@ -57,4 +57,22 @@ func TestNeverWorseThanAPlainClient(t *testing.T) {
 		t.Fatal(summary)
 	}
 	t.Log(summary)
+}
+
+func TestScenariosThatOnceFailed(t *testing.T) {
+	for seed, weather := range map[uint64]string{
+		8:    "jitter is not a queue",
+		36:   "short stalls again and again on a far node",
+		86:   "a far node at four times its capacity",
+		214:  "a stall during a slight overload",
+		302:  "a longer route soon after a short stall",
+		317:  "a longer route shows in two jumps",
+		399:  "a longer route, with reads and writes mixed",
+		545:  "a longer route at half of capacity",
+		1959: "a longer route on a cold client",
+	} {
+		if c := compare(t, draw(seed), newOpened); len(c.faults()) > 0 {
+			t.Errorf("%s: %s: %v", weather, strings.Join(c.faults(), ", "), c)
+		}
+	}
 }
