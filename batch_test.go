@@ -58,7 +58,7 @@ func TestOpenSaysWhatIsWrong(t *testing.T) {
 	}{
 		{nil, redisbatch.Options{}, "nil"},
 		{&redis.ClusterOptions{}, redisbatch.Options{}, "Addrs"},
-		{&redis.ClusterOptions{Addrs: []string{""}}, redisbatch.Options{}, "Addrs"},
+		{&redis.ClusterOptions{Addrs: []string{""}}, redisbatch.Options{}, "address 1 is empty"},
 		{valid, redisbatch.Options{MaxAttempts: -1}, "MaxAttempts"},
 		{valid, redisbatch.Options{ReadFromReplicas: true}, "ReadOnly"},
 		{valid, redisbatch.Options{Zone: "a"}, "ReadFromReplicas"},
