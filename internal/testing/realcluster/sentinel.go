@@ -5,8 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-
-	"github.com/redis/go-redis/v9"
 )
 
 // MasterName is the name under which a Sentinel group's primary is known.
@@ -62,16 +60,15 @@ func (s *Sentinel) Replica() *Server { return s.replica }
 // primary. The old primary may have been stopped or frozen. If it was not, the
 // sentinel demotes it some seconds later.
 func (s *Sentinel) Failover() error {
-	err := await("the failover to start", func() error {
-		err := s.sentinel.do("SENTINEL", "FAILOVER", MasterName)
-		if redis.HasErrorPrefix(errors.Unwrap(err), "INPROG") || s.checkPromoted() == nil {
-			return nil // the sentinel was quicker
+	// A sentinel that gives a failover up would not try again for minutes, so it is asked
+	// until it has succeeded. While one is under way it answers INPROG.
+	err := await("the failover", func() error {
+		notYet := s.checkPromoted()
+		if notYet == nil {
+			return nil
 		}
-		return err
+		return errors.Join(notYet, s.sentinel.do("SENTINEL", "FAILOVER", MasterName))
 	})
-	if err == nil {
-		err = await("the failover to end", s.checkPromoted)
-	}
 	if err == nil {
 		s.primary, s.replica = s.replica, s.primary
 	}
