@@ -24,10 +24,11 @@ type Caller struct {
 	next   int // in unread
 }
 
-// An unread is a chunk that the caller has written itself.
+// An unread is a chunk that the caller has written itself. It is known by its position,
+// since the chunk may have come back and been reused by the time it is read for.
 type unread struct {
-	conn  *conn
-	chunk *Chunk
+	conn     *conn
+	position int
 }
 
 // NewCaller returns a Caller with no chunk under way.
@@ -70,7 +71,7 @@ func (k *Caller) claim(carrier carrier, l *lane, c *Chunk, now time.Time) *conn 
 		return nil
 	}
 	if conn := p.pick(l, now); conn != nil && conn.idle() && conn.socket.CanPause(len(c.Request)) {
-		k.unread = append(k.unread, unread{conn, c})
+		k.unread = append(k.unread, unread{conn, conn.dropped + len(conn.entries)})
 		return conn
 	}
 	return nil
@@ -87,6 +88,6 @@ func (k *Caller) Read() bool {
 	}
 	next := k.unread[k.next]
 	k.next++
-	next.conn.readFor(next.chunk, k.until)
+	next.conn.readFor(next.position, k.until)
 	return true
 }

@@ -2,6 +2,7 @@ package lane
 
 import (
 	"errors"
+	"math"
 	"slices"
 	"sync"
 	"time"
@@ -110,7 +111,7 @@ func (c *conn) finishWrite() {
 	c.node.kickAll(time.Now())
 	if c.lacksReader() {
 		c.reading = true
-		c.read(nil, time.Time{})
+		c.read(math.MaxInt, time.Time{})
 	}
 }
 
@@ -119,7 +120,7 @@ func (c *conn) lacksReader() bool { return !c.reading && !c.idle() && c.flow != 
 func (c *conn) needReader() {
 	if c.lacksReader() {
 		c.reading = true
-		c.start(func() { c.read(nil, time.Time{}) })
+		c.start(func() { c.read(math.MaxInt, time.Time{}) })
 	}
 }
 
@@ -187,21 +188,21 @@ func (c *conn) transfer(method func(Conn, []byte, time.Time) (int, error), p []b
 	return n, err
 }
 
-// readFor reads the replies to k on the caller's goroutine, unless the connection has a
-// reader by now. It takes Node.mu.
-func (c *conn) readFor(k *Chunk, pause time.Time) {
+// readFor reads the replies to the entry at position on the caller's goroutine, unless
+// the connection has a reader by now. It takes Node.mu.
+func (c *conn) readFor(position int, pause time.Time) {
 	c.node.mu.Lock()
 	defer c.node.mu.Unlock()
-	if k.pipeline == &c.Pipeline && c.lacksReader() {
+	if c.dropped+c.first <= position && c.lacksReader() {
 		c.reading = true
-		c.read(k, pause)
+		c.read(position, pause)
 		c.needReader()
 	}
 }
 
-// read takes replies until none is awaited. A caller stops earlier: when its own chunk is
-// back, at pause, or at a large reply, which a goroutine for each node copies faster.
-func (c *conn) read(own *Chunk, pause time.Time) {
+// read takes replies until none is awaited. A caller, which has a pause, stops earlier: then,
+// after the entry at last, or at a large reply, which a goroutine for each node copies faster.
+func (c *conn) read(last int, pause time.Time) {
 	buffer := buffers.Get().(*[bufferSize]byte)
 	defer buffers.Put(buffer)
 	for more := true; more && !c.idle() && c.flow != aborted; {
@@ -216,7 +217,7 @@ func (c *conn) read(own *Chunk, pause time.Time) {
 			c.fail(err)
 		}
 		c.node.kickAll(now)
-		more = own == nil || own.pipeline != nil && n > 0 && n < bufferSize
+		more = pause.IsZero() || c.dropped+c.first <= last && n > 0 && n < bufferSize
 	}
 	c.reading = false
 }

@@ -99,7 +99,7 @@ func (w *watchdog) look(elapsed time.Duration, now time.Time) bool {
 	}
 	var owed kind // the lanes whose replies the node may be withholding
 	var moved, awaited, probing bool
-	for _, p := range slices.Backward(n.pipelines) {
+	for _, p := range slices.Clone(n.pipelines) {
 		if p.idle() || p.flow == aborted {
 			continue
 		}
@@ -139,7 +139,7 @@ func (w *watchdog) look(elapsed time.Duration, now time.Time) bool {
 // giveUp forgets the trouble with a node that no call needs any more.
 func (w *watchdog) giveUp(now time.Time) {
 	n := w.node
-	for _, p := range slices.Backward(n.pipelines) {
+	for _, p := range slices.Clone(n.pipelines) {
 		if !p.idle() && p.flow != aborted {
 			n.carrier.abort(p, Withdrawn, nil)
 		}
