@@ -20,6 +20,9 @@ const (
 
 	// goodbye is how long TLS may take to announce that a connection closes.
 	goodbye = 10 * time.Millisecond
+
+	// minLifetime lets a new connection carry something, however low the limits on its age.
+	minLifetime = 10 * time.Millisecond
 )
 
 // A conn is a socket that has been taken over from go-redis. It implements [lane.Conn].
@@ -28,10 +31,11 @@ type conn struct {
 	plain  net.Conn        // beneath TLS; nil if there is no TLS
 	raw    syscall.RawConn // nil unless there is a real socket at the bottom
 	addr   string          // that was dialled
+	peer   string
 	dialer *Dialer
 
-	generation uint64
-	expiresAt  time.Time
+	generation        uint64
+	madeAt, expiresAt time.Time
 
 	closeOnce                   sync.Once
 	readDeadline, writeDeadline time.Time // as last set on the socket
@@ -52,7 +56,11 @@ func (d *Dialer) Transport(addr string) lane.Transport {
 func (d *Dialer) WriteTimeout() time.Duration { return max(d.writeTimeout, 0) }
 
 func newConn(socket net.Conn, addr string, dialer *Dialer, generation uint64) *conn {
-	c := &conn{socket: socket, addr: addr, dialer: dialer, generation: generation, expiresAt: dialer.expiry(time.Now())}
+	now := time.Now()
+	c := &conn{socket: socket, addr: addr, dialer: dialer, generation: generation, madeAt: now, expiresAt: dialer.expiry(now)}
+	if addr := socket.RemoteAddr(); addr != nil {
+		c.peer = addr.String()
+	}
 	if secure, ok := socket.(*tls.Conn); ok {
 		socket = secure.NetConn()
 		c.plain = socket
@@ -74,12 +82,14 @@ func (c *conn) Read(p []byte, pause time.Time) (int, error) {
 
 // Write returns now and then even with no pause, so that a slow write shows its progress.
 func (c *conn) Write(p []byte, pause time.Time) (int, error) {
-	const often = 4 // times in each timeout
-	interval := c.dialer.WriteTimeout() / often
-	switch {
+	timeout := c.dialer.WriteTimeout()
+	switch interval := timeout / 4; {
 	case c.plain != nil:
 		pause = time.Time{}
-	case pause.IsZero() && interval > 0:
+	case !pause.IsZero() || timeout == 0:
+	case c.raw == nil: // It may hide TLS, and so gets a deadline only when it is about to be given up.
+		pause = time.Now().Add(timeout - timeout/16)
+	default:
 		if pause = c.writeDeadline; time.Until(pause) < interval/2 {
 			pause = time.Now().Add(interval)
 		}
@@ -116,17 +126,12 @@ func (c *conn) Close() (err error) {
 	return err
 }
 
-func (c *conn) Peer() string {
-	if addr := c.socket.RemoteAddr(); addr != nil {
-		return addr.String()
-	}
-	return ""
-}
+func (c *conn) Peer() string { return c.peer }
 
 func (c *conn) Expired(usedAt, now time.Time) bool {
 	d := c.dialer
-	return d.maxIdleTime > 0 && now.Sub(usedAt) > d.maxIdleTime ||
-		!c.expiresAt.IsZero() && now.After(c.expiresAt) || c.generation != d.Generation()
+	old := d.maxIdleTime > 0 && now.Sub(usedAt) > d.maxIdleTime || !c.expiresAt.IsZero() && now.After(c.expiresAt)
+	return old && now.Sub(c.madeAt) > minLifetime || c.generation != d.Generation()
 }
 
 func (c *conn) HungUp() bool { return c.raw != nil && readable(c.raw) }

@@ -172,7 +172,7 @@ func (b *borrower) finish(p *Pipeline, outcome Outcome, err error, start, now ti
 
 	switch {
 	case outcome == Unreachable && !n.health.answered.After(start):
-		n.health.dialFailed(err, now)
+		n.dialFailed(err, now)
 		n.drain(outcome, wrapped(err), always) // That spares each queued chunk a failure of its own.
 	case outcome == Gone, outcome == Panicked, outcome == Refused && p.watch.quiet < noticeable:
 		n.health.heard(time.Time{}, now) // Waiting longer would say nothing more about the node.

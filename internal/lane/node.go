@@ -147,6 +147,13 @@ func (n *Node) drain(outcome Outcome, err error, condition func(*Chunk) bool) {
 	}
 }
 
+// dialFailed notes that the node cannot be reached. The dial may have outlasted the
+// watchdog, which alone finds out when the node is back. It needs n.mu held.
+func (n *Node) dialFailed(err error, now time.Time) {
+	n.health.dialFailed(err, now)
+	n.watchdog.start(false, now)
+}
+
 // forget drops p, which has ended. It needs n.mu held.
 func (n *Node) forget(p *Pipeline) {
 	n.pipelines = slices.DeleteFunc(n.pipelines, func(other *Pipeline) bool { return other == p })

@@ -48,7 +48,7 @@ func (p *pool) pick(l *lane, now time.Time) *conn {
 		case best == nil:
 			p.startDial(now)
 			return nil
-		case best.socket.Expired(best.usedAt, now), best.idle() && l.kind&writes != 0 && best.socket.HungUp():
+		case best.socket.Expired(best.usedAt, now), l.kind&writes != 0 && best.idle() && best.mayHaveDied(now) && best.socket.HungUp():
 			// Only writes pay for that system call. A read can find out by failing.
 			p.retireOne(best)
 			continue
@@ -151,14 +151,14 @@ func (p *pool) abort(pipeline *Pipeline, outcome Outcome, err error) {
 
 // maintain enforces the timeouts. They count the watchdog's ticks, not a socket's
 // deadline, so replies that arrive while this process is stopped are not lost.
-func (p *pool) maintain(time.Time) bool {
+func (p *pool) maintain(now time.Time) bool {
 	cfg := p.node.cfg
 	for _, c := range slices.Backward(p.conns) {
-		timeout, err := cfg.ReadTimeout, errReadTimeout
+		timeout, err, quiet := cfg.ReadTimeout, errReadTimeout, c.watch.quiet
 		if c.writing {
-			timeout, err = cfg.WriteTimeout, errWriteTimeout
+			timeout, err, quiet = cfg.WriteTimeout, errWriteTimeout, min(quiet, now.Sub(c.usedAt))
 		}
-		if timeout > 0 && !c.idle() && c.watch.quiet >= timeout {
+		if timeout > 0 && !c.idle() && quiet >= timeout {
 			c.abort(Silent, err)
 		} else {
 			c.needReader() // A caller that has written may be busy with another node.
@@ -230,7 +230,7 @@ func (p *pool) endDial(socket Conn, err error, start time.Time) {
 	if slices.ContainsFunc(p.conns, func(c *conn) bool { return !c.retired && c.flow != stuck }) {
 		return // No call fails with a dial while a connection may still serve it.
 	}
-	n.health.dialFailed(err, now)
+	n.dialFailed(err, now)
 	outcome := Unreachable
 	if errors.Is(err, ErrPanic) {
 		outcome = Panicked

@@ -98,7 +98,7 @@ func (w *watchdog) look(elapsed time.Duration, now time.Time) bool {
 		return false
 	}
 	var owed kind // the lanes whose replies the node may be withholding
-	var moved, awaited, probing bool
+	var moved, awaited bool
 	for _, p := range slices.Clone(n.pipelines) {
 		if p.idle() || p.flow == aborted {
 			continue
@@ -106,7 +106,7 @@ func (w *watchdog) look(elapsed time.Duration, now time.Time) bool {
 		moved = w.inspect(p, elapsed, now) || moved
 		awaited = awaited || p.items > 0
 		if p.flow == flowing || p.flow == hogged {
-			owed, probing = owed|p.kinds, probing || p.kinds == 0
+			owed |= p.kinds
 		}
 	}
 	dialling := n.carrier.maintain(now)
@@ -132,8 +132,8 @@ func (w *watchdog) look(elapsed time.Duration, now time.Time) bool {
 	}
 	w.holdLanes(now)
 	w.endWaits(now)
-	return owed != 0 || probing || awaited || queued || dialling || h.state() != healthy ||
-		slices.ContainsFunc(n.pipelines, func(p *Pipeline) bool { return p.flow == stuck })
+	return queued || dialling || h.state() != healthy ||
+		slices.ContainsFunc(n.pipelines, func(p *Pipeline) bool { return !p.idle() && p.flow != aborted })
 }
 
 // giveUp forgets the trouble with a node that no call needs any more.

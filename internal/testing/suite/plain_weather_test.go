@@ -2,9 +2,11 @@ package suite
 
 import (
 	"context"
+	"slices"
 	"testing"
 	"time"
 
+	"github.com/redis/go-redis/v9"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -71,5 +73,30 @@ func TestALinkThatLargeRepliesOverloadCarriesThoseThatFinish(t *testing.T) {
 		f.net.SetBandwidth(f.addr(0), capacity*size)
 		calls := f.offerAt(2*capacity, length, 500*time.Millisecond, readsOf(keys))
 		assert.GreaterOrEqual(t, float64(len(calls)-len(failedCalls(calls))), 0.9*capacity*length.Seconds())
+	})
+}
+
+func TestAReplicaThatWasLongUnreachableGetsReadsAgain(t *testing.T) {
+	withReplicas(t, func(t *testing.T, r *replicated) {
+		r.keys = rig.KeysOn(r.fake, 0, 10, "key")
+		r.store(r.keys...)
+		r.warmUp()
+		replica := r.addr(replicaOffset)
+		r.net.DropPackets(replica)
+		r.readEvery(10*time.Millisecond, 50, time.Second, r.Client)
+		time.Sleep(time.Minute) // The last dials time out when no call needs the node any more.
+		r.net.Heal(replica)
+		r.readEvery(100*time.Millisecond, 100, time.Second, r.Client)
+		assert.True(t, slices.ContainsFunc(r.log.take(), func(e redisbatch.ExchangeInfo) bool {
+			return e.Addr == replica && e.Statuses.OK > 0 && time.Since(e.Start) < 5*time.Second
+		}))
+	})
+}
+
+func TestATinyLimitOnAConnectionsAgeStillLetsCallsThrough(t *testing.T) {
+	rig.Bubble(t, func(t *testing.T) {
+		f := newFaultyFixture(t, rig.Open, rig.Fake(t, 1), nil, func(o *redis.ClusterOptions) { o.ConnMaxLifetime = 30 })
+		f.net.SetLatency(f.addr(0), time.Millisecond)
+		assertNoneFails(t, f.offerAt(50, time.Second, deadline, writesOf([]string{"a"}, 1)))
 	})
 }
