@@ -109,7 +109,7 @@ func TestASeedIsAskedSoonWhenEveryKnownNodeHangs(t *testing.T) {
 		table := New(source(nil), Config{})
 		var layout Layout
 		for n := range 26 {
-			layout.Ranges = append(layout.Ranges, Range{Start: n, End: n, Nodes: []Endpoint{{Addr: string(rune('a'+n)) + ":1"}}})
+			layout.Ranges = append(layout.Ranges, Range{Start: n, End: n, Nodes: []Endpoint{{ID: string(rune('a' + n)), Addr: string(rune('a'+n)) + ":1"}}})
 		}
 		table.Apply(layout)
 		start := time.Now()
