@@ -77,7 +77,9 @@ func TestOpenRunsOnConnectAndNamesItsConnections(t *testing.T) {
 			return conn.Echo(ctx, "hello").Err()
 		}
 	})
-	f.store(keysOf("key:", 30)...)
+	for range 2 { // After the first, a connection's last command may be CLUSTER SLOTS.
+		f.store(keysOf("key:", 30)...)
+	}
 	assert.GreaterOrEqual(t, int(greeted.Load()), conns.Open())
 	for node := range 3 {
 		assert.Regexp(t, `name=batches .*cmd=m?set`, cluster.Admin(node).ClientList(t.Context()).Val())

@@ -79,7 +79,8 @@ func answersOf(f *fixture, prefix string, between func(keys []string)) (answers 
 
 // evalAnswers returns answersOf for the documented user, who has only EVAL.
 func evalAnswers(t *testing.T, way rig.Way, cluster *realcluster.Cluster) []string {
-	f := newFixture(t, way, cluster, nil, addUser(t, cluster, "~* "+everyOpACL))
+	// Handshakes and health checks can come at any time, and their refusals would be counted below.
+	f := newFixture(t, way, cluster, nil, addUser(t, cluster, "~* "+everyOpACL+" +client +cluster +command +ping"))
 	want := answersOf(f, "key:", nil)
 	require.Contains(t, want, `op 1 on state 2: OK "" <nil> 0s, retryable false; then "new" <nil> 0s`)
 	require.Contains(t, want, `op 6 on state 5: Failed "" <nil> 0s, retryable false; then "9223372036854775807" <nil> 0s`)
