@@ -57,7 +57,7 @@ func (s *sender) Send(p *lane.Pipeline) (lane.Outcome, error) {
 		return relay(s.cluster.cluster, p)
 	}
 	if s.cluster != nil && s.doubted.Load() {
-		if err := s.cluster.admit(client, s.addr); err != nil {
+		if err := s.readmit(client); err != nil {
 			return lane.Unreachable, err
 		}
 		s.doubted.Store(false)
@@ -72,6 +72,20 @@ func (s *sender) Send(p *lane.Pipeline) (lane.Outcome, error) {
 		s.doubted.Store(true)
 	}
 	return outcome, errorreply.Scrub(err, client.Options().Password)
+}
+
+// readmit checks who is at the node's address. The check may take an idle connection that
+// DropIdle has not reached, so a hang-up counts only once those have been used up.
+func (s *sender) readmit(client *redis.Client) error {
+	for idle := min(client.PoolStats().IdleConns, maxSweep); ; idle-- {
+		err := s.cluster.admit(client, s.addr)
+		if err == nil || idle == 0 {
+			return err
+		}
+		if outcome, _ := classify(err, true, false); outcome != lane.Stale {
+			return err
+		}
+	}
 }
 
 // growStack gives a new goroutine the stack that go-redis will need, while there
