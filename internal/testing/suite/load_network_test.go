@@ -167,7 +167,6 @@ func behindABalancerThat(forgets func(d *faultnet.Dialer, addr string)) func(*te
 }
 
 func TestIdleTLSConnectionsThatTheServerClosedCostNoReadAndAtMostOneWrite(t *testing.T) {
-	t.Parallel()
 	cluster := rig.Real(t, realcluster.Config{TLS: true})
 	config := cluster.TLSConfig().Clone()
 	config.ServerName = "127.0.0.1"
