@@ -71,6 +71,10 @@ func (k *chunk) encode(l *ledger, groups []group, readOnlyConns, noteName bool) 
 		}
 		start := len(k.Request)
 		switch {
+		case first.kind == opEvalRO && k.role == asReplica:
+			op := l.in.at(members.head)
+			k.items, k.groups = append(k.items, members.head), append(k.groups, span{items: 1})
+			k.Request, k.Commands = appendScript(k.Request, op, "eval", nilUnlessKeysExist(op.source())), k.Commands+1
 		case row.cheaper != 0 && l.in.at(members.head).cheaper() != 0:
 			k.encodeSpelled(l, members, &s)
 		case members.len > 1:

@@ -110,7 +110,7 @@ func (r *retrier) settleSequence(rep *report, ops []int, setbacks []setback) {
 			order.resend(i)
 			keep(i, next)
 			continue
-		case s.status() == Unknown: // it may yet land, on top of whatever was sent after it
+		case s.kind == lostWrite, s.kind == unclear && errorreply.Transient(s.reply): // A proxy may have lost the reply too. The write may yet land.
 			order.stop(i, blame(rep.node, fmt.Errorf("%w: %w", errAfterUnknown, rep.cause(s))))
 			stopped = true
 		case s.kind == unanswered: // the node would fail the rest as well, a chunk at a time
@@ -251,6 +251,8 @@ func (r *retrier) afterRefusal(rep *report, s *setback) step {
 			rep.node.Rest()
 		}
 		return r.standIn(rep, s.item, true)
+	case redirected && kinds[item.kind].prebuilt && !errorreply.IsRedirect(s.reply): // A script has worded its own error so.
+		return step{err: rep.blame(rep.cause(s))}
 	case redirected && r.table.Single():
 		return step{err: rep.blame(errClusterNode)}
 	case s.grouped && code == "CROSSSLOT" && r.table.Single() && item.hops == 0:

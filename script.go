@@ -2,6 +2,7 @@ package redisbatch
 
 import (
 	"slices"
+	"strings"
 
 	"github.com/redisbatch/redisbatch/internal/resp"
 )
@@ -29,7 +30,7 @@ func Eval(source string, keys []string, args ...any) Op {
 }
 
 // EvalRO is [Eval] for a script that only reads, which the server enforces. It is a
-// read: it is retried, and may go to a replica. It needs EVAL_RO, which Redis has
+// read: it is retried, and may go to a replica that holds all of its keys. It needs EVAL_RO, which Redis has
 // from 7.0 on.
 func EvalRO(source string, keys []string, args ...any) Op {
 	return newScript(opEvalRO, source, keys, args)
@@ -117,6 +118,17 @@ func (op *Op) source() string {
 
 func encodeScript(request []byte, op Op) []byte {
 	return appendScript(request, &op, "eval", op.source())
+}
+
+// nilUnlessKeysExist returns source as a replica must run it, on the same line numbers. A
+// replica takes a key that has migrated for a missing one, and a script can turn that into
+// any answer. Nil has the primary asked instead.
+func nilUnlessKeysExist(source string) string {
+	start := 0
+	if strings.HasPrefix(source, "#!") {
+		start = strings.IndexByte(source, '\n') + 1
+	}
+	return source[:start] + "if redis.call('EXISTS',unpack(KEYS))<#KEYS then return end " + source[start:]
 }
 
 // appendScript appends op as EVAL with the script's text, or as EVALSHA with its digest.

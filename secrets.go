@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"slices"
 	"strconv"
+	"strings"
 
 	"github.com/redisbatch/redisbatch/internal/errorreply"
 	"github.com/redisbatch/redisbatch/internal/resp"
@@ -18,7 +19,7 @@ type secrets struct {
 
 func (s *secrets) addOp(op *Op) {
 	s.texts = slices.AppendSeq(s.texts, op.keys)
-	s.source += op.source()
+	s.addSource(op.source())
 	s.add(op.value)
 	s.add(op.old)
 	if op.kind == opIncrement {
@@ -32,12 +33,18 @@ func (s *secrets) addOp(op *Op) {
 			_, rest = resp.CutArray(rest)
 			if arg, rest = resp.CutArg(rest); bytes.HasPrefix(arg, []byte("eval")) {
 				arg, rest = resp.CutArg(rest)
-				s.source += string(arg)
+				s.addSource(string(arg))
 			}
 			continue
 		}
 		arg, rest = resp.CutArg(rest)
 		s.add(arg)
+	}
+}
+
+func (s *secrets) addSource(source string) {
+	if !strings.Contains(s.source, source) { // Many ops share a script.
+		s.source += source
 	}
 }
 
@@ -52,6 +59,7 @@ type redactor struct {
 	in      *input
 	first   int // of the items that secrets is for
 	secrets secrets
+	done    map[string]string // the replies that have been redacted with them
 }
 
 // redact returns an error reply to the given items, which share a command, without their secrets.
@@ -60,12 +68,15 @@ func (r *redactor) redact(reply string, items ...int) string {
 		return reply
 	}
 	if r.secrets.texts == nil || r.first != items[0] { // an Atomic or a list can have many errors
-		r.first, r.secrets = items[0], secrets{}
+		r.first, r.secrets, r.done = items[0], secrets{}, map[string]string{}
 		for _, i := range items {
 			r.secrets.addOp(r.in.at(i))
 		}
 	}
-	return errorreply.Redact(reply, r.secrets.source, r.secrets.texts)
+	if _, ok := r.done[reply]; !ok {
+		r.done[reply] = errorreply.Redact(reply, r.secrets.source, r.secrets.texts)
+	}
+	return r.done[reply]
 }
 
 // redactElements redacts the errors among the elements of the reply to item i.

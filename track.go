@@ -74,8 +74,10 @@ func (c *Client) Track(opts TrackOptions) (*Tracker, error) {
 // readsTracked reports whether a Tracker of c follows one of the keys of in.
 func (c *Client) readsTracked(in *input) bool {
 	for i := range in.len {
-		if c.tracked.Covers(in.key(i)) {
-			return true
+		for key := range in.at(i).keys {
+			if c.tracked.Covers(key) {
+				return true
+			}
 		}
 	}
 	return false

@@ -80,7 +80,7 @@ func (d *Dialect) Refused(f Feature, reply string) bool {
 }
 
 // aboutKey reports whether a NOPERM is for a key, and not for a command.
-func aboutKey(reply string) bool { return strings.Contains(reply, " key") }
+func aboutKey(reply string) bool { return strings.Contains(reply, "permissions to access") }
 
 // AppendProbe appends the probe of f for key, and returns how many commands it has.
 func AppendProbe(request []byte, f Feature, key string) (_ []byte, commands int) {

@@ -53,7 +53,7 @@ func guard(source string) string {
 		shebang, source, _ = strings.Cut(source, "\n")
 		shebang += "\n"
 	}
-	return shebang + "local _=(function() " + source + "\nend)() if type(_)=='table' and type(_.err)=='string' and " +
+	return shebang + "local _=(function(...) " + source + "\nend)() if type(_)=='table' and type(_.err)=='string' and " +
 		"_.err:find('NOSCRIPT') then return {err='ERR the script returned: '.._.err} end return _"
 }
 

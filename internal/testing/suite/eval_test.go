@@ -135,8 +135,9 @@ func TestAnOpOnSeveralKeysIsNeverSplitByAMigration(t *testing.T) {
 func TestAnUnknownEvalStopsTheUnsentOpsOnEachOfItsKeysOnly(t *testing.T) {
 	rig.Virtual(t, func(t *testing.T, way rig.Way, cluster *clustertest.Cluster) {
 		f := newFixture(t, way, cluster, &redisbatch.Options{MaxKeysPerPipeline: 1})
+		require.NoError(t, cluster.LoseReplies(cluster.NodeOf("t"), 1))
 		results, _ := f.Do(t.Context(), []redisbatch.Op{
-			redisbatch.Eval(`redis.call('SET', KEYS[2], 1) error('oops')`, []string{"{t}a", "{t}b"}),
+			redisbatch.Eval(`redis.call('SET', KEYS[2], 1)`, []string{"{t}a", "{t}b"}),
 			redisbatch.Get("{t}a"), moversOf("{t}c", "{t}b")[0], redisbatch.Increment("{t}c", 1, 0),
 		})
 		assert.Equal(t, "[Unknown Failed Failed OK]", fmt.Sprintf("%v", statuses(results)))
