@@ -8,6 +8,7 @@ import (
 	"io"
 	"net"
 	"runtime"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -29,7 +30,7 @@ const (
 	bytesPerTimeout = 2 << 20
 
 	maxSweep  = 16
-	sweepWait = 10 * time.Millisecond
+	sweepWait = 100 * time.Millisecond // a PING that finds no idle connection may hang in a dial
 )
 
 // MaxConns returns how many pipelines go-redis can run at once on one node, given
@@ -119,27 +120,42 @@ func (s *sender) DropIdle() {
 		idle = int(stats.PipelineStats.IdleConns)
 	}
 	idle = min(idle, maxSweep)
-	ended := make(chan struct{}, idle)
+	taken, write := make(chan struct{}, idle), make(chan struct{})
+	defer close(write)
 	for range idle {
 		go func() {
-			defer func() { ended <- struct{}{} }()
-			_ = lane.Protect(func() error { return ping(client) })
+			ctx, cmd := context.Background(), heldPing{write: write, taken: sync.OnceFunc(func() { taken <- struct{}{} })}
+			cmd.Cmd = redis.NewCmd(ctx, "ping", "redisbatch")
+			defer cmd.taken()
+			_ = lane.Protect(func() error {
+				_, err := client.Pipelined(ctx, func(pipe redis.Pipeliner) error { return pipe.Process(ctx, &cmd) })
+				return err
+			})
 		}()
 	}
-	timeout := time.After(sweepWait) // by when each has taken its connection
+	timeout := time.After(sweepWait)
 	for range idle {
 		select {
-		case <-ended:
+		case <-taken:
 		case <-timeout:
 			return
 		}
 	}
 }
 
-func ping(client *redis.Client) error {
-	ctx := context.Background()
-	_, err := client.Pipelined(ctx, func(pipe redis.Pipeliner) error { return pipe.Do(ctx, "ping", "redisbatch").Err() })
-	return err
+// A heldPing keeps its connection until every other has taken one. It could otherwise
+// hand back a live connection for the next to take, and a dead one would stay in the pool.
+type heldPing struct {
+	*redis.Cmd
+	taken func()
+	write <-chan struct{}
+}
+
+// Args is called when the command has a connection, and is about to be written.
+func (c *heldPing) Args() []any {
+	c.taken()
+	<-c.write
+	return c.Cmd.Args()
 }
 
 // classify names the failure of a pipeline. released says that go-redis or a hook
