@@ -1,6 +1,7 @@
 package lane
 
 import (
+	"math"
 	"math/bits"
 	"time"
 )
@@ -65,10 +66,21 @@ func (l *lane) next(now time.Time) *Chunk {
 		l.shed += c.Items
 		c.giveBack(Shed, nil)
 	}
-	if !l.window.admit(c != nil, now) {
+	if !l.window.admit(c != nil, l.ceiling(), now) {
 		return nil
 	}
 	return c
+}
+
+// ceiling returns more than a server can get through in the lane's round trip. A burst of
+// small calls beyond that would gain nothing on the wire, where it could bury a slow node
+// before its first replies showed the overload. Large calls bound their own chunks.
+func (l *lane) ceiling() int {
+	const burst, perMicrosecond = 128 << 10, 256
+	if l.kind&bulk != 0 || l.latency.least == 0 {
+		return math.MaxInt
+	}
+	return burst + perMicrosecond*int(min(l.latency.least, longSilence)/time.Microsecond)
 }
 
 // observe learns from an entry that has all its replies.

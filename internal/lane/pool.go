@@ -59,7 +59,10 @@ func (p *pool) pick(l *lane, now time.Time) *conn {
 			}
 		}
 		if best.writing {
-			return nil // Its writer looks at the queues when it is done.
+			// Its writer looks at the queues when it is done. Behind a full socket buffer latency
+			// stays level, and the overload shows only in the queue.
+			l.window.waiting = l.window.waiting || now.Sub(l.queue.head.QueuedAt) > tick
+			return nil
 		}
 		return best
 	}

@@ -1,6 +1,7 @@
 package lane
 
 import (
+	"cmp"
 	"math"
 	"time"
 )
@@ -87,12 +88,13 @@ func (w *window) observeRate(cost int, gap, goal time.Duration) {
 	}
 }
 
-// admit reports whether another chunk may go on the wire, if one is queued.
-func (w *window) admit(queued bool, now time.Time) bool {
+// admit reports whether another chunk may go on the wire, if one is queued. ceiling
+// stands in for the limit while there is none.
+func (w *window) admit(queued bool, ceiling int, now time.Time) bool {
 	if b := &w.baseline; w.limit > 0 && w.load == 0 && !w.waiting && now.Sub(w.answeredAt) > 2*(b.base+b.target) {
 		w.limit = 0 // The lane has been idle, so the node's queue is gone.
 	}
-	room := w.limit == 0 || w.load < w.limit
+	room := w.load < cmp.Or(w.limit, ceiling)
 	w.waiting = queued && (w.waiting || !room)
 	return queued && room
 }

@@ -1,6 +1,7 @@
 package lane
 
 import (
+	"math"
 	"math/rand/v2"
 	"testing"
 	"time"
@@ -24,7 +25,7 @@ func TestAnswersObservedOutOfOrderDoNotShutTheWindow(t *testing.T) {
 				waitForLock = upTo(time.Second)
 			}
 			w.observe(s, 0, now.Add(-waitForLock))
-			if !w.admit(true, now) {
+			if !w.admit(true, math.MaxInt, now) {
 				t.Fatalf("seed %d: an empty window admits nothing, as its limit is %d", seed, w.limit)
 			}
 		}

@@ -100,3 +100,28 @@ func TestATinyLimitOnAConnectionsAgeStillLetsCallsThrough(t *testing.T) {
 		assertNoneFails(t, f.offerAt(50, time.Second, deadline, writesOf([]string{"a"}, 1)))
 	})
 }
+
+// The socket's buffer holds only a fraction of the deadline, so the writer blocks long before latency tells.
+func TestAnOverloadBehindAFullSocketBufferIsShed(t *testing.T) {
+	const capacity, length, size = 500, 2 * time.Second, 40_000
+	underLoad(t, func(t *testing.T, f *fixture) {
+		ops := writesOf(f.storeSmall(1), size)
+		f.setDistance(20 * time.Millisecond)
+		f.warmUp(capacity/2, time.Second, ops)
+		f.net.SetBandwidth(f.addr(0), capacity*(size+40))
+		calls := f.offerAt(2*capacity, length, deadline, ops)
+		assert.GreaterOrEqual(t, float64(len(calls)-len(failedCalls(calls))), 0.9*capacity*length.Seconds())
+	})
+}
+
+func TestABurstOfSmallCallsDoesNotBuryASlowNode(t *testing.T) {
+	underLoad(t, func(t *testing.T, f *fixture) {
+		keys := f.storeSmall(10)
+		f.setDistance(100 * time.Microsecond)
+		f.requireHits(keys...)
+		f.net.SetServiceTime(f.addr(0), 200*time.Microsecond)
+		f.offer(3000, 0, 100*time.Millisecond, readsOf(keys))() // They would keep it busy for 6 s.
+		time.Sleep(time.Second / 2)
+		assertNoneFails(t, f.offerAt(100, time.Second/2, 100*time.Millisecond, readsOf(keys)))
+	})
+}
