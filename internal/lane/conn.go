@@ -58,7 +58,7 @@ func (c *conn) fill(l *lane, now time.Time) {
 	defer c.mu.Unlock()
 	c.buffer = buffers.Get().(*[bufferSize]byte)
 	c.writing, c.usedAt, c.pending = true, now, c.buffer[:0]
-	c.reused = c.mayHaveDied(now)
+	c.reused = c.mayHaveDied(l.queue.head, now)
 	for k := l.next(now); k != nil; k = l.next(now) {
 		large := len(c.pending)+len(k.Request) > bufferSize
 		if large && len(c.pending) > 0 {
@@ -74,9 +74,11 @@ func (c *conn) fill(l *lane, now time.Time) {
 	}
 }
 
-// mayHaveDied is false of a connection that has just been made. Replacing such a one for
-// a fault would only bring another with the same.
-func (c *conn) mayHaveDied(now time.Time) bool { return c.reused || now.Sub(c.heardAt) > tick }
+// mayHaveDied is false of a connection that has just been made while k waited. Replacing
+// such a one for a fault would only bring another with the same.
+func (c *conn) mayHaveDied(k *Chunk, now time.Time) bool {
+	return c.reused || k.QueuedAt.After(c.heardAt) || now.Sub(c.heardAt) > tick
+}
 
 // ping asks whether the idle connection is alive.
 func (c *conn) ping(now time.Time) {

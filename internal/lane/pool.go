@@ -48,7 +48,7 @@ func (p *pool) pick(l *lane, now time.Time) *conn {
 		case best == nil:
 			p.startDial(now)
 			return nil
-		case best.socket.Expired(best.usedAt, now), l.kind&writes != 0 && best.idle() && best.mayHaveDied(now) && best.socket.HungUp():
+		case best.socket.Expired(best.usedAt, now), l.kind&writes != 0 && best.idle() && best.mayHaveDied(l.queue.head, now) && best.socket.HungUp():
 			// Only writes pay for that system call. A read can find out by failing.
 			p.retireOne(best)
 			continue
