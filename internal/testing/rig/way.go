@@ -84,7 +84,7 @@ func (w Way) Single(t testing.TB, addr string, opts *redisbatch.Options, tweak .
 	return w.connect(t, clusterOptions([]string{addr}, tweak), opts, func(o *redis.ClusterOptions) redis.UniversalClient {
 		return redis.NewClient(&redis.Options{
 			Addr: addr, Dialer: o.Dialer, Protocol: o.Protocol, ReadTimeout: o.ReadTimeout, WriteTimeout: o.WriteTimeout,
-			MaintNotificationsConfig: o.MaintNotificationsConfig,
+			PoolSize: o.PoolSize, MaintNotificationsConfig: o.MaintNotificationsConfig,
 		})
 	})
 }

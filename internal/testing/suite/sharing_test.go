@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/redis/go-redis/v9"
 	"github.com/stretchr/testify/assert"
 
 	"github.com/redisbatch/redisbatch"
@@ -63,7 +64,8 @@ func TestQueuedCallsShareAPipelineAndOneMayLeaveTheQueue(t *testing.T) {
 			delayFar(args)
 			return "+OK\r\n"
 		})
-		f := newSingleFixture(t, way, server.addr, nil)
+		// With New, a far node gets as many pipelines as the pool allows, and its default size depends on the machine.
+		f := newSingleFixture(t, way, server.addr, nil, func(o *redis.ClusterOptions) { o.PoolSize = 6 })
 		f.store("far")
 		resume := server.freeze()
 		wait := putOneByOne(t.Context(), f, keysOf("key:", 40))
