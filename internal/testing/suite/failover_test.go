@@ -96,7 +96,8 @@ func TestBatchesSucceedAfterARealReplicaIsPromoted(t *testing.T) {
 			for _, f := range fixtures {
 				f.awaitRecovery(keys)
 			}
-			assert.True(t, isPrimary(t.Context(), cluster.Admin(cluster.ReplicaOf(0))))
+			replica := cluster.Admin(cluster.ReplicaOf(0))
+			assert.True(t, isPrimary(t.Context(), replica), replica.ClusterNodes(t.Context()).String())
 		})
 	}
 }
