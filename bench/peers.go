@@ -72,7 +72,7 @@ func (s *session) compareWithPeers() {
 	}
 
 	printTable("Their time divided by Open's: above 1, Open is faster",
-		slices.Concat([]string{"Cell", "Open, µs", "Fastest peer"}, columns[1:]), outcomes, func(o outcome) []string {
+		slices.Concat([]string{"Workload", "Open, µs", "Fastest peer"}, columns[1:]), outcomes, func(o outcome) []string {
 			row := []string{o.cell.name, fmt.Sprintf("%.1f", o.best[nameOurs].median().wall), ""}
 			if fastest := o.fastestPeer(); fastest != "" {
 				row[2] = fmt.Sprintf("**%.2f**", o.ratio(fastest))
@@ -82,11 +82,11 @@ func (s *session) compareWithPeers() {
 			})...)
 		})
 	withNew := slices.DeleteFunc(slices.Clone(outcomes), func(o outcome) bool { return o.best[nameNew] == nil || o.best[namePipeline] == nil })
-	printTable("The go-redis pipeline's time divided by New's", []string{"Cell", "Ratio"}, withNew, func(o outcome) []string {
+	printTable("The go-redis pipeline's time divided by New's", []string{"Workload", "Ratio"}, withNew, func(o outcome) []string {
 		return []string{o.cell.name, fmt.Sprintf("%.2f", o.best[namePipeline].timeOver(o.best[nameNew]))}
 	})
 	printTable("Client CPU in ns per key / allocations per key",
-		append([]string{"Cell"}, columns...), outcomes, func(o outcome) []string {
+		append([]string{"Workload"}, columns...), outcomes, func(o outcome) []string {
 			return append([]string{o.cell.name}, o.each(columns, func(e *entrant) string {
 				keys := float64(o.cell.keys)
 				return fmt.Sprintf("%.0f / %.2f", e.median().cpu*1000/keys, e.median().allocs/keys)
