@@ -114,47 +114,33 @@ func (s *sender) DropIdle() {
 	if client == nil {
 		return
 	}
-	taken, write := make(chan struct{}, maxSweep), make(chan struct{})
+	stats := client.PoolStats()
+	idle := int(stats.IdleConns)
+	if stats.PipelineStats != nil {
+		idle = int(stats.PipelineStats.IdleConns)
+	}
+	idle = min(idle, maxSweep)
+	taken, write := make(chan struct{}, idle), make(chan struct{})
 	defer close(write)
+	for range idle {
+		go func() {
+			ctx, cmd := context.Background(), heldPing{write: write, taken: sync.OnceFunc(func() { taken <- struct{}{} })}
+			cmd.Cmd = redis.NewCmd(ctx, "ping", "redisbatch")
+			defer cmd.taken()
+			_ = lane.Protect(func() error {
+				_, err := client.Pipelined(ctx, func(pipe redis.Pipeliner) error { return pipe.Process(ctx, &cmd) })
+				return err
+			})
+		}()
+	}
 	timeout := time.After(sweepWait)
-	// Others put connections back meanwhile, and a PING may take one of those instead. So
-	// the pools are counted again, until the PINGs hold all that is idle.
-	for left := maxSweep; left > 0; {
-		// A pipeline that finds its own pool full uses the main one, so both are swept.
-		stats := client.PoolStats()
-		inMain, idle := int(stats.IdleConns), int(stats.IdleConns)
-		if stats.PipelineStats != nil {
-			idle += int(stats.PipelineStats.IdleConns)
-		}
-		if idle = min(idle, left); idle == 0 {
+	for range idle {
+		select {
+		case <-taken:
+		case <-timeout:
 			return
 		}
-		left -= idle
-		for i := range idle {
-			go ping(client, i < idle-inMain, taken, write)
-		}
-		for range idle {
-			select {
-			case <-taken:
-			case <-timeout:
-				return
-			}
-		}
 	}
-}
-
-// ping sends a [heldPing], and signals taken once, when it has a connection or has failed.
-func ping(client *redis.Client, pipelined bool, taken chan<- struct{}, write <-chan struct{}) {
-	ctx, cmd := context.Background(), heldPing{write: write, taken: sync.OnceFunc(func() { taken <- struct{}{} })}
-	cmd.Cmd = redis.NewCmd(ctx, "ping", "redisbatch")
-	defer cmd.taken()
-	_ = lane.Protect(func() error {
-		if !pipelined {
-			return client.Process(ctx, &cmd)
-		}
-		_, err := client.Pipelined(ctx, func(pipe redis.Pipeliner) error { return pipe.Process(ctx, &cmd) })
-		return err
-	})
 }
 
 // A heldPing keeps its connection until every other has taken one. It could otherwise
