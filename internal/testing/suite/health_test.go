@@ -54,7 +54,8 @@ func TestPingNamesEachNodeThatDoesNotAnswerWithinItsDeadline(t *testing.T) {
 		assert.Equal(t, []bool{true, false, false}, []bool{statsOf(f, 0).Healthy, statsOf(f, 1).Healthy, statsOf(f, 2).Healthy})
 
 		require.NoError(t, errors.Join(f.cluster.Resume(1), f.cluster.Restart(2)))
-		time.Sleep(time.Second)
+		// After many failed dials, go-redis repeats the last error and redials once a second. The Ping must not tie with that.
+		time.Sleep(time.Second + time.Millisecond)
 		require.NoError(t, f.Ping(within(t, deadline)))
 		assert.True(t, statsOf(f, 1).Healthy && statsOf(f, 2).Healthy)
 
