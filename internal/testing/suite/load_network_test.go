@@ -114,7 +114,7 @@ func testUnsentWorkFollowsAFailover(t *testing.T) {
 			require.Less(t, c.end.Sub(moved), promptly)
 		}
 		require.NoError(t, f.cluster.Resume(0))
-		f.awaitIdleGently()
+		awaitNoGoroutines(t)
 		assert.Equal(t, 1, total(f.cluster.CommandCount, "set"))
 	})
 }
@@ -143,7 +143,7 @@ func checkDeadIdleConnections(t *testing.T, f *fixture, kind string, budget time
 		}
 	}
 	f.net.Heal(f.addr(0))
-	f.awaitIdleGently()
+	awaitNoGoroutines(t)
 	require.Greater(t, f.net.OpenConns(f.addr(0)), lossesAllowed["writes"], "too few connections for this test")
 
 	kill()

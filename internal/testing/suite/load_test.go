@@ -139,12 +139,6 @@ func (f *fixture) storeSmall(n int) []string {
 	return keys
 }
 
-// awaitIdleGently is awaitIdle with fewer looks, each of which pauses the process.
-func (f *fixture) awaitIdleGently() {
-	f.t.Helper()
-	require.Eventually(f.t, func() bool { return f.goroutines() == 0 }, 15*time.Second, 100*time.Millisecond)
-}
-
 // storeLarge stores n values on node 0 through another client, so that the one
 // under test has no hint of their size.
 func (f *fixture) storeLarge(n, size int) []string {
@@ -198,7 +192,7 @@ func testAnOverloadedLinkCarriesWritesThatFinishAndTheRestAreShed(t *testing.T) 
 		assertCause(t, redisbatch.ErrShed, shed[0].Err)
 
 		f.net.Heal(f.addr(0))
-		f.awaitIdleGently()
+		awaitNoGoroutines(t)
 		assert.LessOrEqual(t, f.cluster.CommandCount(0, "set"), counts[redisbatch.OK]+counts[redisbatch.Unknown], "no Failed write ran")
 	})
 }
@@ -320,7 +314,7 @@ func testCallersWhoCancelEarlyCauseNoTopologyRequestsAndFewDials(t *testing.T) {
 		f.net.SetLatency(f.addr(0), 40*time.Millisecond)
 		keys := f.storeSmall(2)
 		f.requireHits(keys...)
-		f.awaitIdleGently()
+		awaitNoGoroutines(t)
 		f.cluster.ResetCounts()
 		for range calls {
 			ctx, cancel := context.WithCancel(t.Context())
@@ -328,7 +322,7 @@ func testCallersWhoCancelEarlyCauseNoTopologyRequestsAndFewDials(t *testing.T) {
 			_, err := f.GetMany(ctx, keys)
 			require.ErrorIs(t, err, context.Canceled)
 		}
-		f.awaitIdleGently()
+		awaitNoGoroutines(t)
 		assert.Positive(t, f.cluster.CommandCount(0, "get"))
 		assert.Zero(t, total(f.cluster.CommandCount, "cluster"))
 		assert.LessOrEqual(t, f.net.Dials(f.addr(0)), calls/10)
