@@ -62,7 +62,7 @@ func (c *Client) Track(opts TrackOptions) (*Tracker, error) {
 	case c.direct.Context().Err() != nil:
 		return nil, fmt.Errorf("redisbatch: tracking: %w", redis.ErrClosed)
 	}
-	cfg := track.Config{Table: c.table, Dialer: c.direct, Prefix: opts.Prefix, OnChange: opts.OnChange}
+	cfg := track.Config{Table: c.table, Dialer: c.direct.Dialer, Prefix: opts.Prefix, OnChange: opts.OnChange}
 	if opts.OnError != nil {
 		cfg.OnError = func(err error) {
 			opts.OnError(fmt.Errorf("redisbatch: tracking: %w", publicError(context.Background(), err)))

@@ -1,6 +1,7 @@
 package direct
 
 import (
+	"context"
 	"crypto/tls"
 	"errors"
 	"net"
@@ -35,6 +36,7 @@ type conn struct {
 	dialer *Dialer
 
 	generation        uint64
+	roundTrip         time.Duration
 	madeAt, expiresAt time.Time
 
 	closeOnce                   sync.Once
@@ -43,21 +45,29 @@ type conn struct {
 
 // Transport implements [topology.Source].
 func (d *Dialer) Transport(addr string) lane.Transport {
-	return lane.Transport{Dial: func() (lane.Conn, error) {
-		socket, generation, err := d.Dial(addr, 0)
+	return lane.Transport{Dial: func(ctx context.Context, connected func()) (lane.Conn, error) {
+		// The address of a single server may lead to its successor on the next dial, as
+		// behind a balancer or Sentinel. So a handshake that hangs there must not stop others.
+		if t := d.greeter.table.Load(); t == nil || t.Single() {
+			connected = func() {}
+		}
+		session, err := d.dial(ctx, addr, 0, connected)
 		if err != nil {
 			return nil, err
 		}
-		return newConn(socket, addr, d, generation), nil
+		return newConn(session, addr, d), nil
 	}}
 }
 
 // WriteTimeout returns how long a node may take no bytes, or 0 for ever.
 func (d *Dialer) WriteTimeout() time.Duration { return max(d.writeTimeout, 0) }
 
-func newConn(socket net.Conn, addr string, dialer *Dialer, generation uint64) *conn {
-	now := time.Now()
-	c := &conn{socket: socket, addr: addr, dialer: dialer, generation: generation, madeAt: now, expiresAt: dialer.expiry(now)}
+func newConn(s Session, addr string, dialer *Dialer) *conn {
+	socket, now := s.Socket, time.Now()
+	c := &conn{
+		socket: socket, addr: addr, dialer: dialer,
+		generation: s.Generation, roundTrip: s.roundTrip, madeAt: now, expiresAt: dialer.expiry(now),
+	}
 	if addr := socket.RemoteAddr(); addr != nil {
 		c.peer = addr.String()
 	}
@@ -127,6 +137,8 @@ func (c *conn) Close() (err error) {
 }
 
 func (c *conn) Peer() string { return c.peer }
+
+func (c *conn) RoundTrip() time.Duration { return c.roundTrip }
 
 func (c *conn) Expired(usedAt, now time.Time) bool {
 	d := c.dialer

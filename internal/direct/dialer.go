@@ -117,10 +117,21 @@ func (d *Dialer) Generation() uint64 {
 // it takes several round trips and may have to fetch credentials.
 func (d *Dialer) loginTimeout() time.Duration { return max(d.readTimeout, defaultTimeout) }
 
-// Dial returns a connection to addr that is logged in and leads to the Client's own
-// cluster, and the generation of its credentials. A protocol of 0 is that of the
-// user's options.
-func (d *Dialer) Dial(addr string, protocol int) (socket net.Conn, generation uint64, err error) {
+// A Session is a connection that is logged in and leads to the Client's own cluster.
+type Session struct {
+	Socket     net.Conn
+	Generation uint64 // of its credentials
+
+	roundTrip time.Duration // the quickest of its handshake
+}
+
+// DialRESP3 connects to addr, unless ctx ends or the Dialer is closed first.
+func (d *Dialer) DialRESP3(ctx context.Context, addr string) (Session, error) {
+	return d.dial(ctx, addr, 3, func() {})
+}
+
+// dial calls connected before the handshake. A protocol of 0 is that of the user's options.
+func (d *Dialer) dial(ctx context.Context, addr string, protocol int, connected func()) (Session, error) {
 	table := d.greeter.table.Load()
 	var hostname string
 	if config := d.template.TLSConfig; table != nil && config != nil && config.ServerName == "" {
@@ -131,25 +142,25 @@ func (d *Dialer) Dial(addr string, protocol int) (socket net.Conn, generation ui
 	// Whichever fitted last is tried first.
 	byHostname := hostname != "" && d.verifyHostnames.Load()
 	l := d.newLogin(addr, protocol, hostname, byHostname)
-	err = l.run()
+	err := l.run(ctx, connected)
 	if _, misnamed := errors.AsType[x509.HostnameError](err); misnamed && hostname != "" {
 		d.verifyHostnames.Store(!byHostname)
 		l = d.newLogin(addr, protocol, hostname, !byHostname)
-		err = l.run()
+		err = l.run(ctx, connected)
 	}
 
 	if err == nil && l.intro != nil {
 		if err = d.greeter.table.Load().Admit(addr, l.intro.id, l.intro.view); err != nil {
-			_ = lane.Protect(l.socket.Close)
+			_ = lane.Protect(l.session.Socket.Close)
 		}
 	}
 	switch {
 	case err == nil:
-		return l.socket, l.generation, nil
+		return l.session, nil
 	case d.ctx.Err() != nil:
-		return nil, 0, redis.ErrClosed
+		return Session{}, redis.ErrClosed
 	}
-	return nil, 0, err
+	return Session{}, err
 }
 
 func (d *Dialer) newLogin(addr string, protocol int, hostname string, byHostname bool) *login {

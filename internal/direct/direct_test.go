@@ -42,7 +42,9 @@ func sendThree(t *testing.T, server func(net.Conn)) (c *lane.Chunk, took time.Du
 	synctest.Test(t, func(*testing.T) {
 		near, far := net.Pipe()
 		dialer := newDialer(&redis.ClusterOptions{})
-		dial := func() (lane.Conn, error) { return newConn(near, "node:1", dialer, 0), nil }
+		dial := func(context.Context, func()) (lane.Conn, error) {
+			return newConn(Session{Socket: near}, "node:1", dialer), nil
+		}
 		go func() {
 			server(far)
 			_ = far.Close()

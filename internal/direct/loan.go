@@ -2,6 +2,7 @@ package direct
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"net"
 	"sync/atomic"
@@ -22,6 +23,9 @@ type loan struct {
 
 	lent  atomic.Bool
 	first atomic.Pointer[[]byte] // the first bytes that were read
+
+	askedAt  atomic.Pointer[time.Time] // of the write that has had no reply yet
+	quickest atomic.Int64              // the least time from a write to its reply; 0 before the first
 }
 
 // Read gives the whole handshake up if it times out. With a deadline, a callback
@@ -31,6 +35,10 @@ func (l *loan) Read(p []byte) (int, error) {
 		defer time.AfterFunc(l.readTimeout, l.giveUp).Stop()
 	}
 	n, err := l.Conn.Read(p)
+	if at := l.askedAt.Swap(nil); at != nil {
+		took := max(int64(time.Since(*at)), 1)
+		l.quickest.Store(min(took, cmp.Or(l.quickest.Load(), took)))
+	}
 	if l.first.Load() == nil {
 		l.first.Store(new(bytes.Clone(p[:n])))
 	}
@@ -39,6 +47,7 @@ func (l *loan) Read(p []byte) (int, error) {
 
 // Write looks for the server's reason if it has hung up before the first command.
 func (l *loan) Write(p []byte) (int, error) {
+	l.askedAt.Store(new(time.Now()))
 	n, err := l.Conn.Write(p)
 	if err != nil && l.first.Load() == nil {
 		_, _ = l.Read(make([]byte, 256))

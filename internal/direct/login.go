@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"net"
+	"net/http/httptrace"
 	"os"
 	"time"
 
@@ -26,16 +27,16 @@ type login struct {
 	limit  *time.Timer // calls giveUp
 
 	// The results, which hold only if run returns no error.
-	socket     net.Conn
-	keep       func() bool // saves the socket from the end of ctx, and reports whether it was in time
-	generation uint64
-	intro      *introduction
+	session Session
+	keep    func() bool // saves the socket from the end of ctx, and reports whether it was in time
+	intro   *introduction
 }
 
-// run returns when the connection is ready, or has failed or taken too long.
-func (l *login) run() error {
+// run returns when the connection is ready, or has failed, taken too long or is no longer wanted.
+func (l *login) run(wanted context.Context, connected func()) error {
 	ctx, cancel := context.WithCancel(l.dialer.ctx)
 	defer cancel()
+	defer context.AfterFunc(wanted, cancel)()
 	l.ctx, l.giveUp, l.limit = ctx, cancel, time.AfterFunc(l.dialer.loginTimeout(), cancel)
 	defer l.limit.Stop()
 
@@ -43,7 +44,7 @@ func (l *login) run() error {
 	go func() {
 		err := lane.ErrPanic // it stands if the user's code ends this goroutine
 		defer func() { done <- err }()
-		err = lane.Protect(l.connect)
+		err = lane.Protect(func() error { return l.connect(connected) })
 	}()
 	select {
 	case err := <-done:
@@ -55,11 +56,11 @@ func (l *login) run() error {
 	return errLoginTimeout
 }
 
-func (l *login) connect() (err error) {
+func (l *login) connect(connected func()) (err error) {
 	d, opts := l.dialer, &l.opts
 	if d.credentials != nil {
 		opts.CredentialsProvider, opts.CredentialsProviderContext = nil, nil
-		if opts.Username, opts.Password, l.generation, err = d.credentials.current(l.ctx); err != nil {
+		if opts.Username, opts.Password, l.session.Generation, err = d.credentials.current(l.ctx); err != nil {
 			return err
 		}
 	}
@@ -67,14 +68,16 @@ func (l *login) connect() (err error) {
 	defer client.Close()
 	d.db.Store(int64(client.Options().DB))
 
-	socket, err := l.dial(client.Options())
+	socket, err := l.dial(client.Options(), connected)
 	if err != nil {
 		return err
 	}
-	l.socket, l.keep = socket, context.AfterFunc(l.ctx, func() { _ = lane.Protect(socket.Close) })
+	connected()
+	l.session.Socket, l.keep = socket, context.AfterFunc(l.ctx, func() { _ = lane.Protect(socket.Close) })
 	passwords := watchPasswords(client.Options())
 	lent := &loan{Conn: socket, readTimeout: d.ReadTimeout(), giveUp: l.giveUp}
 	l.intro, err = d.greeter.greet(opts.Addr, lent.through(l.ctx, client))
+	l.session.roundTrip = time.Duration(lent.quickest.Load())
 	if err == nil && d.readTimeout >= 0 { // go-redis may have left a deadline
 		_ = socket.SetDeadline(time.Time{})
 	}
@@ -103,13 +106,18 @@ func watchPasswords(opts *redis.Options) *[]string {
 
 // dial is not left to go-redis, which would try again, and on a goroutine where nobody
 // can recover a panic. It has its own timeout, and the handshake's starts after it.
-func (l *login) dial(opts *redis.Options) (net.Conn, error) {
+func (l *login) dial(opts *redis.Options, connected func()) (net.Conn, error) {
 	if err := l.ctx.Err(); err != nil {
 		return nil, err
 	}
 	l.limit.Stop()
 	defer l.limit.Reset(l.dialer.loginTimeout())
-	ctx := l.ctx
+	// With TLS the Dialer also shakes hands, so only a trace tells when it has connected.
+	ctx := httptrace.WithClientTrace(l.ctx, &httptrace.ClientTrace{ConnectDone: func(_, _ string, err error) {
+		if err == nil {
+			connected()
+		}
+	}})
 	if timeout := l.dialer.dialTimeout; timeout > 0 {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeout(ctx, timeout)

@@ -72,7 +72,7 @@ func (b *baseline) follow(s sample, now time.Time) {
 	case s.rise > b.jumped/4 && s.rise < b.jumped: // It goes on rising, so the jumps were the start of a climb.
 		b.base, b.jumped = max(b.base-b.jumped, 1), 0
 	case affordable && now.Sub(b.climbedAt) > 4*s.took:
-		b.base = s.took
+		b.base = max(b.base, s.took)
 	}
 }
 

@@ -45,6 +45,7 @@ type Chunk struct {
 	// Guarded by Node.mu.
 	queue      *queue // that holds it, or nil
 	prev, next *Chunk
+	tooLate    bool      // it is held until its caller gives up
 	pipeline   *Pipeline // that holds it, or nil
 	position   int       // among all the entries that its pipeline has had
 }
@@ -85,12 +86,13 @@ func (c *Chunk) timeLeft(now time.Time) time.Duration {
 //
 // A silence may mean that the node has become more distant, so the chunk keeps four
 // fifths of its budget for the round trip. A longer silence than that can only be a
-// stall, after which a few of the usual round trips are enough.
+// stall, after which a few of the usual round trips are enough. A near node gets nothing
+// until its stall is over: that costs one round trip, and spares it a backlog.
 func (c *Chunk) canWait(now time.Time, silence, latency time.Duration) bool {
 	need := c.budget() / 5 * 4
 	if silence >= need {
 		left := c.timeLeft(now)
-		return left > min(4*latency, need) || left <= latency/2 // In the second case it is too late to send.
+		return latency < tick || left > min(4*latency, need) || left <= latency/2 // In the last case it is too late to send.
 	}
 	return c.timeLeft(now)-tick > need
 }

@@ -1,6 +1,7 @@
 package lane
 
 import (
+	"cmp"
 	"math"
 	"math/bits"
 	"time"
@@ -47,7 +48,7 @@ func (l *lane) push(c *Chunk, now time.Time) {
 }
 
 func (l *lane) holds(c *Chunk, now time.Time) bool {
-	return !l.quietSince.IsZero() && c.canWait(now, now.Sub(l.quietSince), l.latency.usual)
+	return c.tooLate || !l.quietSince.IsZero() && c.canWait(now, now.Sub(l.quietSince), max(l.latency.usual, l.latency.last))
 }
 
 // hold notes since when replies are overdue, or zero if they are not, and queues the
@@ -61,10 +62,17 @@ func (l *lane) hold(quietSince, now time.Time) {
 // that have waited for the window until they cannot finish in time.
 func (l *lane) next(now time.Time) *Chunk {
 	c := l.queue.head
-	for ; c != nil && l.window.hopeless(c, now); c = l.queue.head {
-		l.queue.remove(c)
-		l.shed += c.Items
-		c.giveBack(Shed, nil)
+	for ; c != nil; c = l.queue.head {
+		if c.Background && c.Context.Err() != nil { // Its goroutine has yet to withdraw it.
+			l.queue.remove(c)
+			c.giveBack(Withdrawn, nil)
+		} else if l.window.sheds(c, now) {
+			l.queue.remove(c)
+			l.shed += c.Items
+			c.giveBack(Shed, nil)
+		} else {
+			break
+		}
 	}
 	if !l.window.admit(c != nil, l.ceiling(), now) {
 		return nil
@@ -72,11 +80,21 @@ func (l *lane) next(now time.Time) *Chunk {
 	return c
 }
 
+// triage prepares the chunks that have waited for the node's only connection. The most
+// urgent go first. Those with less than a round trip left would only delay the others.
+func (l *lane) triage(roundTrip time.Duration, now time.Time) {
+	l.queue.take(func(c *Chunk) bool { return c.timeLeft(now) < roundTrip }, func(c *Chunk) {
+		c.tooLate = true
+		l.held.push(c)
+	})
+	l.queue.sort(func(a, b *Chunk) int { return cmp.Compare(a.timeLeft(now), b.timeLeft(now)) })
+}
+
 // ceiling returns more than a server can get through in the lane's round trip. A burst of
 // small calls beyond that would gain nothing on the wire, where it could bury a slow node
 // before its first replies showed the overload. Large calls bound their own chunks.
 func (l *lane) ceiling() int {
-	const burst, perMicrosecond = 128 << 10, 256
+	const burst, perMicrosecond = 64 << 10, 256
 	if l.kind&bulk != 0 || l.latency.least == 0 {
 		return math.MaxInt
 	}
@@ -89,7 +107,7 @@ func (l *lane) observe(e *entry, now time.Time) {
 		l.answered = e.sentAt
 	}
 	took := max(now.Sub(e.sentAt), 1)
-	change := l.latency.observe(e.sentAt, took)
+	change := l.latency.observe(e.sentAt, took, e.load == e.cost)
 	l.window.observe(sample{change: change, took: took, budget: e.budget, cost: e.cost, waited: e.waited, load: e.load}, l.queue.cost, now)
 	if !l.quietSince.IsZero() {
 		l.hold(time.Time{}, now)

@@ -30,12 +30,19 @@ type change struct {
 	jitter  time.Duration // as the lane's latency has it
 }
 
-// observe takes a chunk that was sent at sentAt and has taken so long.
-func (l *latency) observe(sentAt time.Time, took time.Duration) (c change) {
+// observe takes a chunk that was sent at sentAt and has taken so long. alone says that the
+// lane had nothing else on the wire then.
+func (l *latency) observe(sentAt time.Time, took time.Duration, alone bool) (c change) {
 	if l.usual == 0 {
 		l.usual, l.least, l.last, l.lastSentAt = took, took, took, sentAt
 	}
-	l.least = min(took, max(l.least+l.least/64, took/64))
+	switch { // The least must follow a longer route, but not a growing queue.
+	case alone && took <= l.last:
+		l.least = max(l.least, took/4)
+	case took <= l.last && sentAt.After(l.lastSentAt):
+		l.least = max(l.least+l.least/64, took/64)
+	}
+	l.least = min(l.least, took)
 	if !sentAt.Before(l.lastSentAt) { // One that was overtaken on another connection has nothing to be compared with.
 		c.rise, c.spacing = took-l.last, sentAt.Sub(l.lastSentAt)
 		switch first := !sentAt.Before(l.jumpedAt); {

@@ -1,10 +1,12 @@
 package lane
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"os"
 	"slices"
+	"sync/atomic"
 	"time"
 )
 
@@ -26,15 +28,25 @@ var (
 // large transfer is in the way of small calls, or those that it has are quiet.
 type pool struct {
 	node *Node
-	dial func() (Conn, error)
+	dial func(context.Context, func()) (Conn, error)
 
 	conns   []*conn
 	closing int // sockets that have left conns and are not closed yet
 
 	dials    int       // since the pool was made
-	dialling int       // dials under way
+	dialling []*dial   // under way
 	dialedAt time.Time // when the latest began
 	failedAt time.Time // when one last failed
+	stalled  bool      // the latest was a probe that a stall had set off for nothing
+}
+
+// A dial is one attempt to add a connection.
+type dial struct {
+	start     time.Time
+	probe     bool // it is only to find out whether the node answers
+	cancel    context.CancelFunc
+	canceled  bool
+	connected atomic.Bool // the node's host has taken the connection, and the handshake is under way
 }
 
 // pick returns the connection for the next chunks of l, or nil if they should wait.
@@ -46,7 +58,7 @@ func (p *pool) pick(l *lane, now time.Time) *conn {
 		best := p.best(l.kind)
 		switch {
 		case best == nil:
-			p.startDial(now)
+			p.startDial(false, now)
 			return nil
 		case best.socket.Expired(best.usedAt, now), l.kind&writes != 0 && best.idle() && best.mayHaveDied(l.queue.head, now) && best.socket.HungUp():
 			// Only writes pay for that system call. A read can find out by failing.
@@ -54,7 +66,7 @@ func (p *pool) pick(l *lane, now time.Time) *conn {
 			continue
 		case l.kind&bulk == 0 && best.inTheWay():
 			p.startSpareDial(now)
-			if p.dialling > 0 && now.Sub(p.dialedAt) < noticeable && l.queue.head.canWait(now, 0, 0) {
+			if len(p.dialling) > 0 && now.Sub(p.dialedAt) < noticeable && l.queue.head.canWait(now, 0, 0) {
 				return nil
 			}
 		}
@@ -131,8 +143,19 @@ func (p *pool) probe(quietSince time.Time, dial bool, now time.Time) {
 			c.ping(now)
 		}
 	}
-	if dial && now.Sub(p.dialedAt) >= probeInterval || dial && p.dialling == 0 && p.failedAt.Before(quietSince) {
-		p.startDial(now)
+	if dial && (now.Sub(p.dialedAt) >= probeInterval || len(p.dialling) == 0 && p.failedAt.Before(quietSince) && !p.stalled) {
+		p.startDial(true, now)
+	}
+}
+
+// heard notes that a connection has answered. A node that comes out of a stall is then
+// spared the rest of the handshakes that were to find out whether it has.
+func (p *pool) heard() {
+	for _, d := range p.dialling {
+		if d.probe {
+			d.canceled, p.stalled = true, true
+			d.cancel()
+		}
 	}
 }
 
@@ -167,24 +190,26 @@ func (p *pool) maintain(now time.Time) bool {
 			c.needReader() // A caller that has written may be busy with another node.
 		}
 	}
-	return p.dialling > 0
+	return len(p.dialling) > 0
 }
 
 // startSpareDial dials a connection that calls can do without.
 func (p *pool) startSpareDial(now time.Time) {
-	if p.dialling == 0 && now.Sub(p.failedAt) > memory && len(p.conns) < p.limit() && !p.node.Suspect() {
-		p.startDial(now)
+	if len(p.dialling) == 0 && now.Sub(p.failedAt) > memory && len(p.conns) < p.limit() && !p.node.Suspect() {
+		p.startDial(false, now)
 	}
 }
 
 // startDial dials, unless that has just been done. A dial whose packets were lost hangs
-// after the network is back, so one that is overdue is joined by another.
-func (p *pool) startDial(now time.Time) {
+// after the network is back, so one that is overdue is joined by another. A probe that has
+// connected shows that no packets are lost: the node has stalled, and will answer it.
+func (p *pool) startDial(probe bool, now time.Time) {
 	n := p.node
 	pause := min(now.Sub(n.health.since)/4, noticeable) // It grows from nothing as the failures go on.
 	switch {
 	case n.health.state() == closed,
-		p.dialling > 0 && (now.Sub(p.dialedAt) < probeInterval || p.dialling > 2*keptConns),
+		len(p.dialling) > 0 && (now.Sub(p.dialedAt) < probeInterval || len(p.dialling) > 2*keptConns),
+		slices.ContainsFunc(p.dialling, func(d *dial) bool { return d.probe && d.connected.Load() }),
 		now.Sub(p.failedAt) < pause:
 		return
 	}
@@ -195,28 +220,31 @@ func (p *pool) startDial(now time.Time) {
 		}
 		p.conns[i].abort(Withdrawn, nil)
 	}
-	if n.cfg.MaxConns > 0 && len(p.conns)+p.closing+p.dialling >= n.cfg.MaxConns {
+	if n.cfg.MaxConns > 0 && len(p.conns)+p.closing+len(p.dialling) >= n.cfg.MaxConns {
 		return
 	}
-	p.dials, p.dialling, p.dialedAt = p.dials+1, p.dialling+1, now
+	ctx, cancel := context.WithCancel(context.Background())
+	d := &dial{start: now, probe: probe, cancel: cancel}
+	p.dials, p.dialling, p.dialedAt, p.stalled = p.dials+1, append(p.dialling, d), now, false
 	go func() {
 		var socket Conn
 		err := panicError(nil) // It stands if the user's code ends this goroutine.
-		defer func() { p.endDial(socket, err, now) }()
+		defer func() { p.endDial(d, socket, err) }()
+		defer cancel()
 		err = Protect(func() (err error) {
-			socket, err = p.dial()
+			socket, err = p.dial(ctx, func() { d.connected.Store(true) })
 			return err
 		})
 	}()
 }
 
-// endDial takes the result of a dial that began at start. It takes Node.mu.
-func (p *pool) endDial(socket Conn, err error, start time.Time) {
-	n, now := p.node, time.Now()
+// endDial takes the result of d. It takes Node.mu.
+func (p *pool) endDial(d *dial, socket Conn, err error) {
+	n, start, now := p.node, d.start, time.Now()
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	defer n.kickAll(now)
-	p.dialling--
+	p.dialling = slices.DeleteFunc(p.dialling, func(other *dial) bool { return other == d })
 	if err == nil {
 		n.health.heard(start, now)
 		if n.health.state() == closed || len(p.conns) >= p.limit() {
@@ -226,6 +254,14 @@ func (p *pool) endDial(socket Conn, err error, start time.Time) {
 		c := newConn(p, socket, now)
 		p.conns, n.pipelines = append(p.conns, c), append(n.pipelines, &c.Pipeline)
 		p.trim()
+		if len(p.conns) == 1 {
+			for i := range n.lanes {
+				n.lanes[i].triage(socket.RoundTrip(), now)
+			}
+		}
+		return
+	}
+	if d.canceled {
 		return
 	}
 

@@ -1,11 +1,16 @@
 package lane
 
-import "time"
+import (
+	"context"
+	"time"
+)
 
 // A Transport is the way to one node. Exactly one of its fields is set.
 type Transport struct {
 	// Dial makes a connection that is ready for commands, and that the Node then owns.
-	Dial func() (Conn, error)
+	// It gives up when ctx ends. It calls connected before the handshake, if another dial
+	// could only reach the same server.
+	Dial func(ctx context.Context, connected func()) (Conn, error)
 
 	Sender Sender
 }
@@ -25,6 +30,9 @@ type Conn interface {
 
 	// Peer returns the remote address.
 	Peer() string
+
+	// RoundTrip returns the quickest round trip of the handshake.
+	RoundTrip() time.Duration
 
 	// Expired reports whether the connection, last used at usedAt, is too old for more work.
 	Expired(usedAt, now time.Time) bool

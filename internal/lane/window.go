@@ -25,6 +25,10 @@ type window struct {
 	// The node has lately answered so much cost in so much time.
 	delivered, busy float64
 	answeredAt      time.Time
+	service         time.Duration // of one chunk, at that rate
+
+	shedAt time.Time     // when a chunk was last shed
+	margin time.Duration // on top of need; it grows as more is shed, so a brief overload sheds no more than it must
 }
 
 // A sample describes a chunk that has been answered.
@@ -52,10 +56,11 @@ func (w *window) observe(s sample, backlog int, now time.Time) {
 	goal := b.base + jitter + b.target
 
 	// Lifting the limit sends all that is queued, so that must fit too.
-	if !s.waited && s.took <= goal-b.target/2 && w.load+backlog < w.limit {
+	if !s.waited && s.took <= goal-b.target/2 && w.load+backlog < w.limit && !w.shedding(now) {
 		w.limit, w.waiting, b.climb = 0, false, 0
 	}
-	if need := s.took + b.target/4; !s.stalled && (s.waited || w.limit == 0) {
+	// A chunk that was sent before the limit took hold says nothing of those that follow.
+	if need := s.took + b.target/4; !s.stalled && (w.limit == 0 || s.waited && s.load <= 2*(w.limit+s.cost)) {
 		w.need = max(need, w.need-(w.need-need)/32)
 	}
 	if w.limit == 0 && (s.jump || s.took <= b.base+jitter) { // The node has not been at work all the time.
@@ -71,12 +76,14 @@ func (w *window) observe(s sample, backlog int, now time.Time) {
 	}
 
 	rate := w.delivered / w.busy
-	service := time.Duration(float64(s.cost) / rate)
+	w.service = time.Duration(float64(s.cost) / rate)
 	if w.limit == 0 {
-		w.need = goal + service
+		w.need = goal + w.service
 	}
+	// Half of the callers' time costs them nothing, and allows for a base that is too low.
+	goal = max(goal, min(s.budget, longSilence)/2)
 	// The chunk that goes over the limit already allows for so much of the jitter.
-	w.limit = int(min(rate*float64(goal-min(jitter, service)), math.MaxInt32)) + 1
+	w.limit = int(min(rate*float64(goal-min(jitter, w.service)), math.MaxInt32)) + 1
 }
 
 // observeRate forgets what is older than a few round trips and a few chunks.
@@ -87,6 +94,9 @@ func (w *window) observeRate(cost int, gap, goal time.Duration) {
 		w.delivered, w.busy = w.delivered*keep, w.busy*keep
 	}
 }
+
+// shedding reports whether a chunk has been shed within the last few round trips.
+func (w *window) shedding(now time.Time) bool { return now.Sub(w.shedAt) < 2*w.need }
 
 // admit reports whether another chunk may go on the wire, if one is queued. ceiling
 // stands in for the limit while there is none.
@@ -99,10 +109,26 @@ func (w *window) admit(queued bool, ceiling int, now time.Time) bool {
 	return queued && room
 }
 
-// hopeless reports whether c, the head of the queue, has waited for room until it is
-// unlikely to finish in time. The last chunk is kept while it has any chance, since
-// the node would otherwise have nothing to do.
-func (w *window) hopeless(c *Chunk, now time.Time) bool {
-	left := c.timeLeft(now)
-	return w.waiting && left < w.need && (c.next != nil || left < w.baseline.base)
+// sheds reports whether c, the head of the queue, must be shed, and counts it as shed if so.
+// That is when it has waited for room until it is unlikely to finish in time. The last
+// chunk is kept while it has any chance, since the node would otherwise have nothing to do.
+func (w *window) sheds(c *Chunk, now time.Time) bool {
+	if !w.waiting {
+		return false
+	}
+	if !w.shedding(now) {
+		w.margin = 0
+	}
+	left, spare := c.timeLeft(now), max(c.budget()-w.need, 0)
+	if left >= w.need+min(w.margin, spare/4*3) || c.next == nil && left >= w.baseline.base {
+		return false
+	}
+	// Shedding starts only while replies flow. If they have stopped, the node has stalled or the
+	// route has grown longer, and neither is a queue.
+	if w.limit > 0 && !w.shedding(now) && now.Sub(w.answeredAt) > max(tick, 4*w.service) {
+		w.limit, w.waiting = 0, false
+		return false
+	}
+	w.shedAt, w.margin = now, w.margin+w.service/8
+	return true
 }

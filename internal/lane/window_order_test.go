@@ -19,7 +19,7 @@ func TestAnswersObservedOutOfOrderDoNotShutTheWindow(t *testing.T) {
 		for range 200 {
 			rise := upTo(20 * time.Millisecond) // a queue is building up
 			now, took = now.Add(rise+upTo(time.Millisecond)), took+rise
-			s := sample{change: l.observe(now.Add(-took), took), took: took, budget: forever, cost: 1000, load: 10_000, waited: w.limit > 0}
+			s := sample{change: l.observe(now.Add(-took), took, false), took: took, budget: forever, cost: 1000, load: 10_000, waited: w.limit > 0}
 			var waitForLock time.Duration
 			if random.IntN(20) == 0 {
 				waitForLock = upTo(time.Second)

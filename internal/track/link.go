@@ -80,13 +80,13 @@ func (l *link) serve(ctx context.Context) error {
 	cfg := &l.tracker.cfg
 	counts := &cfg.Table.Node(l.addr).Tracking
 	counts.Dials.Add(1)
-	socket, generation, err := cfg.Dialer.Dial(l.addr, 3)
+	session, err := cfg.Dialer.DialRESP3(ctx, l.addr)
 	if err != nil {
 		return err
 	}
 	counts.Conns.Add(1)
 	defer counts.Conns.Add(-1)
-	c := openConn(ctx, &l.tracker.running, socket, l.notice)
+	c := openConn(ctx, &l.tracker.running, session.Socket, l.notice)
 	defer c.fail(net.ErrClosed)
 
 	// go-redis falls back on RESP2 silently, and a server accepts CLIENT
@@ -104,7 +104,7 @@ func (l *link) serve(ctx context.Context) error {
 
 	var roundTrip time.Duration
 	clustered, first := !cfg.Table.Single(), true
-	for ; generation == cfg.Dialer.Generation(); sleep(c.ctx, heartbeat) {
+	for ; session.Generation == cfg.Dialer.Generation(); sleep(c.ctx, heartbeat) {
 		sent := time.Now()
 		if clustered {
 			err = l.beatInCluster(c, roundTrip)

@@ -21,13 +21,13 @@ package track
 import (
 	"context"
 	"errors"
-	"net"
 	"reflect"
 	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	"github.com/redisbatch/redisbatch/internal/direct"
 	"github.com/redisbatch/redisbatch/internal/lane"
 	"github.com/redisbatch/redisbatch/internal/topology"
 )
@@ -50,17 +50,10 @@ const (
 	lastRefusedRetry = 5 * time.Second
 )
 
-// A Dialer makes connections whose handshake is done.
-type Dialer interface {
-	Dial(addr string, protocol int) (socket net.Conn, generation uint64, err error)
-	// Generation changes when connections must log in again.
-	Generation() uint64
-}
-
 // Config describes a [Tracker].
 type Config struct {
 	Table    *topology.Table
-	Dialer   Dialer
+	Dialer   *direct.Dialer
 	Prefix   string
 	OnChange func(keys []string)
 	OnError  func(error)

@@ -3,6 +3,7 @@ package suite
 import (
 	"flag"
 	"runtime"
+	"slices"
 	"strconv"
 	"sync"
 	"testing"
@@ -134,6 +135,25 @@ func TestRealServersOnTLSStartNoStormInAFleet(t *testing.T) {
 		assert.Zero(t, healthy)
 		assert.LessOrEqual(t, requests, clients)
 	}
+}
+
+// A frozen server's host takes the connection, and the handshake of TLS then hangs inside the Dialer.
+func TestRealServersOnTLSAreDialledOnceInALongStall(t *testing.T) {
+	t.Parallel()
+	cluster := rig.Real(t, realcluster.Config{TLS: true})
+	f := newFixture(t, rig.Open, cluster, nil, rig.Unhurried, func(o *redis.ClusterOptions) { o.TLSConfig = cluster.TLSConfig() })
+	ops := readsOf(rig.KeysOn(cluster, 0, 1, "key"))
+	dials := func() int {
+		stats := f.Stats()
+		return stats[slices.IndexFunc(stats, func(n redisbatch.NodeStats) bool { return n.Addr == f.addr(0) })].Dials
+	}
+	f.do(ops...)
+	before := dials()
+	require.NoError(t, cluster.Freeze(0))
+	wait := f.offer(20, 100*time.Millisecond, patiently, ops)
+	assert.LessOrEqual(t, dials()-before, 1)
+	require.NoError(t, cluster.Resume(0))
+	assertNoneFails(t, wait())
 }
 
 // The servers are real so that the values that they store are not on our heap.

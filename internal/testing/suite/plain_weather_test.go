@@ -125,3 +125,29 @@ func TestABurstOfSmallCallsDoesNotBuryASlowNode(t *testing.T) {
 		assertNoneFails(t, f.offerAt(100, time.Second/2, 100*time.Millisecond, readsOf(keys)))
 	})
 }
+
+func TestASlowNodeWithThousandsOfReadersSpendsItsCapacityOnCallsThatSucceed(t *testing.T) {
+	const capacity, length = 500, 2 * time.Second
+	onOpen(t, func(t *testing.T, f *fixture) {
+		keys := f.storeSmall(10)
+		f.setDistance(100 * time.Microsecond)
+		f.requireHits(keys...)
+		f.net.SetServiceTime(f.addr(0), time.Second/(capacity*10))
+		calls := f.offerAt(20*capacity, length, 100*time.Millisecond, readsOf(keys))
+		assert.GreaterOrEqual(t, float64(len(calls)-len(failedCalls(calls))), 0.9*capacity*length.Seconds())
+	})
+}
+
+func TestALongStallCostsTheNodeOneUnfinishedHandshake(t *testing.T) {
+	onOpen(t, func(t *testing.T, f *fixture) {
+		ops := readsOf(f.storeSmall(1))
+		f.setDistance(time.Millisecond)
+		f.do(ops...)
+		before := f.net.Dials(f.addr(0))
+		f.cluster.ResetCounts()
+		f.net.Stall(f.addr(0), 3*time.Second)
+		assertNoneFails(t, f.offerAt(20, 4*time.Second, time.Minute, ops))
+		assert.Equal(t, 1, f.net.Dials(f.addr(0))-before)
+		assert.Equal(t, 1, f.net.OpenConns(f.addr(0)))
+	})
+}

@@ -13,7 +13,7 @@ import (
 
 var (
 	scenarios = flag.Uint64("scenarios", 20, "how many scenarios to run")
-	first     = flag.Uint64("first", 10, "the seed of the first scenario")
+	first     = flag.Uint64("first", 1, "the seed of the first scenario")
 	only      = flag.Uint64("seed", 0, "run only this scenario, and show its failures over time")
 	report    = flag.Bool("report", false, "list the scenarios that fail, and pass")
 )
@@ -64,11 +64,17 @@ func TestScenariosThatOnceFailed(t *testing.T) {
 		8:    "jitter is not a queue",
 		36:   "short stalls again and again on a far node",
 		86:   "a far node at four times its capacity",
+		209:  "many clients probe a node through a long stall",
 		214:  "a stall during a slight overload",
+		221:  "a near node comes out of a stall with no backlog and no handshakes",
 		302:  "a longer route soon after a short stall",
 		317:  "a longer route shows in two jumps",
 		399:  "a longer route, with reads and writes mixed",
+		426:  "jumps in jitter do not take the base below the distance",
 		545:  "a longer route at half of capacity",
+		560:  "cold clients ask for no layout that a handshake has told",
+		1219: "a cold client sends nothing that is too late",
+		1689: "a cold client sends its most urgent calls first",
 		1959: "a longer route on a cold client",
 	} {
 		if c := compare(t, draw(seed), newOpened); len(c.faults()) > 0 {
