@@ -25,9 +25,7 @@ var (
 )
 
 const (
-	// go-redis's timeouts cover a whole pipeline. They are taken to be meant for
-	// this many bytes, and a larger pipeline gets more in proportion.
-	bytesPerTimeout = 2 << 20
+	longestTimeout = 365 * 24 * time.Hour // so that its multiples do not overflow
 
 	maxSweep  = 16
 	sweepWait = 100 * time.Millisecond // a PING that finds no idle connection may hang in a dial
@@ -65,7 +63,7 @@ func (s *sender) Send(p *lane.Pipeline) (lane.Outcome, error) {
 	}
 	run := newRun(p, s.addr)
 	defer run.end()
-	outcome, err := run.outcome(run.execute(withTimeFor(client, p.Cost())))
+	outcome, err := run.outcome(run.execute(withTimeouts(client, p.Timeouts())))
 	if outcome == lane.Gone && s.cluster != nil && s.cluster.clients.nodeLeft(client) {
 		return lane.Gone, errNodeLeft
 	}
@@ -99,12 +97,13 @@ func growStack() {
 	runtime.KeepAlive(&frame)
 }
 
-func withTimeFor(client *redis.Client, bytes int) *redis.Client {
+// withTimeouts returns a client whose timeouts, which cover a whole pipeline, are so many times as long.
+func withTimeouts(client *redis.Client, times int) *redis.Client {
 	opts := client.Options()
-	if bytes <= bytesPerTimeout || opts.ReadTimeout <= 0 || opts.WriteTimeout <= 0 {
+	if times == 1 || opts.ReadTimeout <= 0 || opts.WriteTimeout <= 0 {
 		return client
 	}
-	return client.WithTimeout(max(opts.ReadTimeout, opts.WriteTimeout) * time.Duration(1+bytes/bytesPerTimeout))
+	return client.WithTimeout(min(max(opts.ReadTimeout, opts.WriteTimeout), longestTimeout) * time.Duration(times))
 }
 
 // DropIdle cannot close go-redis's idle connections, so it sends a PING on each.

@@ -91,7 +91,7 @@ func (b *borrower) carry(l *lane, now time.Time) {
 		b.node.kick(l, now)
 		now = b.send(p, now)
 		if first := &p.entries[0]; first.released && first.answered > 0 {
-			b.resize(l, p.Cost(), now.Sub(first.sentAt)+1, now)
+			b.resize(l, p.cost(), now.Sub(first.sentAt)+1, now)
 		}
 	}
 }
@@ -206,7 +206,16 @@ func (*borrower) bypass(time.Time) bool { return true }
 // abort cannot interrupt the Sender, which notices at the next reply or timeout.
 func (*borrower) abort(p *Pipeline, outcome Outcome, err error) { p.end(outcome, err) }
 
-func (*borrower) maintain(time.Time) bool { return false }
+// maintain keeps the longer timeout of a shared pipeline from prolonging a wait in silence.
+func (b *borrower) maintain(time.Time) bool {
+	timeout := b.node.cfg.ReadTimeout
+	for _, p := range b.node.pipelines {
+		if timeout > 0 && p.items > 0 && p.watch.quiet >= timeout && p.Timeouts() > p.timeoutsForSize() {
+			p.end(Silent, errReadTimeout)
+		}
+	}
+	return false
+}
 
 // dropIdle must not be called with Node.mu held.
 func (b *borrower) dropIdle() {

@@ -114,8 +114,17 @@ func (p *Pipeline) inTheWay() bool { return !p.idle() && (p.kinds&bulk != 0 || p
 // Len returns the number of requests in the pipeline.
 func (p *Pipeline) Len() int { return len(p.entries) }
 
-// Cost returns roughly how many bytes the pipeline is expected to move.
-func (p *Pipeline) Cost() (cost int) {
+// Timeouts returns how many read timeouts the whole pipeline may take. A large one gets
+// more, and so does one that many calls share, since each would have had its own.
+func (p *Pipeline) Timeouts() int {
+	const chunksPerTimeout, most = 16, 8
+	return max(p.timeoutsForSize(), min(1+p.Len()/chunksPerTimeout, most))
+}
+
+func (p *Pipeline) timeoutsForSize() int { return 1 + p.cost()/(2<<20) }
+
+// cost returns roughly how many bytes the pipeline is expected to move.
+func (p *Pipeline) cost() (cost int) {
 	for i := range p.entries {
 		cost += p.entries[i].cost
 	}

@@ -328,3 +328,27 @@ func testCallersWhoCancelEarlyCauseNoTopologyRequestsAndFewDials(t *testing.T) {
 		assert.LessOrEqual(t, f.net.Dials(f.addr(0)), calls/10)
 	})
 }
+
+func TestCallsThatShareAPipelineKeepTheirTimeouts(t *testing.T) {
+	const callers = 200
+	crowd := func(f *fixture, trouble func()) []timedCall {
+		ops := writesOf(f.storeSmall(1), 1)
+		f.net.SetLatency(f.addr(0), 5*time.Millisecond)
+		f.do(ops...)
+		trouble()
+		return f.offer(callers, 0, time.Minute, ops)()
+	}
+	t.Run("slow", func(t *testing.T) {
+		underLoad(t, func(t *testing.T, f *fixture) {
+			assertNoneFails(t, crowd(f, func() { f.net.SetServiceTime(f.addr(0), 3*time.Second/callers) }))
+		}, timeoutsOfASecond)
+	})
+	t.Run("frozen", func(t *testing.T) {
+		underLoad(t, func(t *testing.T, f *fixture) {
+			for _, c := range crowd(f, func() { require.NoError(t, f.cluster.Freeze(0)) }) {
+				require.Error(t, c.err)
+				require.Less(t, c.took(), 5*time.Second)
+			}
+		}, timeoutsOfASecond)
+	})
+}
