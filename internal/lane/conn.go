@@ -3,6 +3,7 @@ package lane
 import (
 	"errors"
 	"math"
+	"net"
 	"slices"
 	"sync"
 	"time"
@@ -145,7 +146,9 @@ func (c *conn) write(pause time.Time) (done bool) {
 			c.mu.Unlock()
 		}
 		c.pending, c.written = c.pending[n:], c.written+int64(n)
-		if err != nil {
+		if _, hungUp := errors.AsType[*net.OpError](err); hungUp && c.reading && !isTimeout(err) {
+			c.pending, c.retired = nil, true // The reader fails too, once it has the replies that have arrived.
+		} else if err != nil {
 			c.fail(err)
 		} else if len(c.pending) > 0 && !pause.IsZero() && !time.Now().Before(pause) {
 			return false

@@ -187,7 +187,10 @@ func TestStatusesAreTrueWhenALargeWriteIsCut(t *testing.T) {
 			cut()
 			results, err := f.PutMany(t.Context(), items)
 			require.Error(t, err)
-			assert.Subset(t, slices.Compact(statuses(results)), []redisbatch.Status{redisbatch.Unknown, map[string]redisbatch.Status{"request:": redisbatch.Failed, "reply:": redisbatch.OK}[prefix]}, err)
+			// Every write that arrived whole may have been answered by the time of a cut in the request.
+			want := map[string][]redisbatch.Status{"request:": {redisbatch.Failed}, "reply:": {redisbatch.OK, redisbatch.Unknown}}
+			assert.Subset(t, slices.Compact(statuses(results)), want[prefix], err)
+			assert.NotEqual(t, redisbatch.Failed, results[0].Status, "it was sent before the cut")
 
 			stored, err := f.GetMany(t.Context(), keys)
 			require.NoError(t, err)
