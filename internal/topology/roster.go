@@ -4,6 +4,7 @@ import (
 	"errors"
 	"slices"
 	"strings"
+	"time"
 )
 
 // A roster is the nodes of the cluster that a table belongs to, as its last layout
@@ -16,10 +17,15 @@ type roster struct {
 	byAddr map[string]Endpoint
 	ids    map[string]bool
 	shape  string
+
+	vacated map[string]time.Time // when an earlier roster last listed an address that this one lacks
 }
 
+// vacancy is how long a redirect may still name an address that its node has left.
+const vacancy = 2 * maxAge
+
 func newRoster(layout Layout) *roster {
-	r := &roster{byAddr: map[string]Endpoint{}, ids: map[string]bool{}, shape: layout.shape()}
+	r := &roster{byAddr: map[string]Endpoint{}, ids: map[string]bool{}, shape: layout.shape(), vacated: map[string]time.Time{}}
 	for e := range layout.endpoints() {
 		r.add(e)
 	}
@@ -30,6 +36,20 @@ func (r *roster) add(e Endpoint) {
 	r.byAddr[e.Addr] = e
 	if e.ID != "" {
 		r.ids[e.ID] = true
+	}
+}
+
+// succeed notes the addresses that have been vacated since old, or shortly before.
+func (r *roster) succeed(old *roster) {
+	for addr, at := range old.vacated {
+		if !r.lists(addr) && time.Since(at) < vacancy {
+			r.vacated[addr] = at
+		}
+	}
+	for addr, e := range old.byAddr {
+		if !r.lists(addr) && e.ID != "" {
+			r.vacated[addr] = time.Now()
+		}
 	}
 }
 
@@ -57,8 +77,8 @@ func (r *roster) knowsPrimaries(layout Layout) bool {
 // layout that it has told, and self is its ID, or "" if it would not say.
 //
 // A server of this cluster at an address that the roster lacks is admitted: only
-// a redirect leads there. At a listed address it must be a listed node, since one
-// that the cluster has forgotten may still take writes for its old slots.
+// a redirect leads there. At an address that is listed, or has just been vacated, it must
+// be a listed node: one that the cluster has forgotten may still take writes for its old slots.
 func (r *roster) admits(addr, self string, view Layout) bool {
 	var atAddr string
 	for e := range view.endpoints() {
@@ -70,7 +90,8 @@ func (r *roster) admits(addr, self string, view Layout) bool {
 			atAddr = e.ID
 		}
 	}
-	return r.recognises(view) && (r.byAddr[addr].ID == "" || atAddr == "" || r.ids[atAddr])
+	reserved := r.byAddr[addr].ID != "" || time.Since(r.vacated[addr]) < vacancy
+	return r.recognises(view) && (!reserved || atAddr == "" || r.ids[atAddr])
 }
 
 // A strangerError refuses a connection. The view that its server gave still counts

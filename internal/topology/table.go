@@ -263,6 +263,7 @@ func (t *Table) enrol(layout Layout) {
 			}
 		}
 	}
+	next.succeed(old)
 	t.roster.Store(next)
 	for _, n := range t.allNodes() {
 		if was := old.byAddr[n.Addr].ID; moved || was != "" && next.lists(n.Addr) && !next.ids[was] {

@@ -91,6 +91,29 @@ func TestADeadPrimarysAddressThatLeadsElsewhereGetsNoCommand(t *testing.T) {
 	}
 }
 
+// A redirect can be on its way, or be given by a node that has yet to hear of the move.
+func TestARedirectToAnAddressThatANodeHasLeftLeadsToNoForgottenNode(t *testing.T) {
+	rig.Bubble(t, func(t *testing.T) {
+		keys, board := keysOf("key:", 30), newSwitchboard()
+		cluster := filledCluster(t, keys)
+		ours, forgotten := listingsOf(t, cluster), startPoser(t, "forgotten")
+		forgotten.tells(primariesOnly(forgotten.listing, ours[1], ours[2])...)
+		f := board.client(t, rig.Open, cluster.Addrs(), nil)
+		f.requireHits(keys...)
+		require.NoError(t, cluster.Stop(0))
+		board.point(ours[0].addr, forgotten.addr)
+		require.NoError(t, cluster.RestartAt(0, ""))
+		f.requireHitsWithin(time.Second, keys)
+
+		key := rig.KeysOn(cluster, 1, 1, "late:")[0]
+		require.NoError(t, cluster.Refuse(1, 1, fmt.Sprint("MOVED ", redisbatch.Slot(key), " ", ours[0].addr)))
+		_, _ = f.PutMany(t.Context(), itemsOf([]string{key}, 0))
+		assert.Zero(t, forgotten.takeServed())
+		time.Sleep(time.Second)
+		f.store(key)
+	})
+}
+
 func TestAStallDoesNotMoveAClientToTheClusterOfARetiredSeed(t *testing.T) {
 	for _, c := range []struct {
 		ownSeeds int
