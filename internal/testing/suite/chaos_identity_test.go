@@ -81,12 +81,16 @@ func stallAll(c *chaos, random *rand.Rand) {
 func TestChaosNeverTouchesAnotherClusterOrAForgottenNode(t *testing.T) {
 	var s strangers
 	checkChaos(t, chaosAmongStrangers(&s), func(c *chaos) {
+		first := keysOf("first", 30)
+		c.store(first...) // the seeds are still in the majority
 		c.cutConnections()
-		c.store("first") // the seeds are still in the majority
 		c.run(200*time.Millisecond, nil, c.moveSlot,
 			func(random *rand.Rand) { s.handOver(c, random) }, func(random *rand.Rand) { stallAll(c, random) })
 		assert.Positive(c.t, c.count(redisbatch.Failed), "the faults must bite")
-		c.requireHitsWithin(2*time.Second, []string{"first"})
+		for _, addr := range c.cluster.Addrs() {
+			c.net.Heal(addr)
+		}
+		c.requireHitsWithin(2*time.Second, first)
 		c.store(keysOf("last", 30)...)
 	})
 }

@@ -28,8 +28,13 @@ import (
 
 var chaosOps = flag.Int64("chaos.ops", 0, "repeat each chaos test, each way, until it has run so many operations")
 
-// chaosTags name the slots that migrate.
-var chaosTags = []string{"{a}", "{b}", "{c}", "{d}", "{e}", "{f}"}
+// liveTags is how many of the slots in use migrate.
+const liveTags = 6
+
+// chaosTag returns the nth tag in use after so many moves. Each is moved twice and then
+// retires, so no node imports a slot again while a command that obeys an ASK of the earlier
+// import may be on its way. That would make a second copy of its key, with any client.
+func chaosTag(moves int64, n int) string { return fmt.Sprint("{", int(moves/2)+n, "}") }
 
 // unscriptedSteps need no script on any server.
 var unscriptedSteps = strings.Fields("Get Get Get Put Put PutIfAbsent PutIfPresent Delete Expire Exists GetAndExpire Command Atomic")
@@ -176,8 +181,8 @@ func (c *chaos) drawBatch(random *rand.Rand, seen map[string][]byte) []step {
 	for i := range steps {
 		key := &keys[random.IntN(len(keys))]
 		if *key == "" {
-			if n := random.IntN(len(chaosTags) + 2); n < len(chaosTags) {
-				*key = chaosTags[n]
+			if n := random.IntN(liveTags + 2); n < liveTags {
+				*key = chaosTag(c.moves.Load(), n)
 			}
 			*key += fmt.Sprint(last/3000, ":", random.IntN(8))
 		}
@@ -216,8 +221,8 @@ func (c *chaos) call(caller int, random *rand.Rand, timeout time.Duration, seen 
 }
 
 func (c *chaos) moveSlot(random *rand.Rand) {
-	n := int(c.moves.Add(1))
-	tag := chaosTags[n%len(chaosTags)]
+	n := c.moves.Add(1)
+	tag := chaosTag(n, int(n%2)*liveTags/2)
 	to := (c.cluster.NodeOf(tag) + 1 + random.IntN(2)) % 3
 	c.history.note("%s begins to move to node %d", tag, to)
 	if servers, ok := c.cluster.(*realcluster.Cluster); ok && n%3 == 0 && servers.SupportsAtomicMigration() {
