@@ -67,10 +67,26 @@ func (s *sender) Send(p *lane.Pipeline) (lane.Outcome, error) {
 	if outcome == lane.Gone && s.cluster != nil && s.cluster.clients.nodeLeft(client) {
 		return lane.Gone, errNodeLeft
 	}
+	if outcome == lane.Unreachable && turnedAway(client, err) {
+		outcome = lane.TurnedAway
+	}
 	if outcome == lane.Unreachable || outcome == lane.Stale || outcome == lane.Silent {
 		s.doubted.Store(true)
 	}
 	return outcome, errorreply.Scrub(err, client.Options().Password)
+}
+
+// turnedAway reports whether err, with which no connection could be had, is the refusal of a
+// server that client has other connections to. A server at its limit of clients does that.
+func turnedAway(client *redis.Client, err error) bool {
+	opErr, _ := errors.AsType[*net.OpError](err)
+	return (opErr == nil || opErr.Op != "dial") && pipelinePool(client).TotalConns > 0
+}
+
+// pipelinePool returns the figures of the pool that go-redis tries first for a pipeline.
+func pipelinePool(client *redis.Client) *redis.PoolStats {
+	stats := client.PoolStats()
+	return cmp.Or((*redis.PoolStats)(stats.PipelineStats), stats)
 }
 
 // readmit checks who is at the node's address. The check may take an idle connection that
@@ -113,12 +129,7 @@ func (s *sender) DropIdle() {
 	if client == nil {
 		return
 	}
-	stats := client.PoolStats()
-	idle := int(stats.IdleConns)
-	if stats.PipelineStats != nil {
-		idle = int(stats.PipelineStats.IdleConns)
-	}
-	idle = min(idle, maxSweep)
+	idle := min(int(pipelinePool(client).IdleConns), maxSweep)
 	taken, write := make(chan struct{}, idle), make(chan struct{})
 	defer close(write)
 	for range idle {

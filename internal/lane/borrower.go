@@ -25,6 +25,10 @@ type borrower struct {
 	periodStart time.Time
 
 	probedAt time.Time
+
+	// For a while after the node has turned a connection away, it gets no more pipelines than it had.
+	allowed      int
+	turnedAwayAt time.Time
 }
 
 // room reports whether l may have another pipeline, and counts those that the Sender has
@@ -58,7 +62,8 @@ func (b *borrower) room(l *lane, now time.Time) (ok bool, unconnected int) {
 	case least > noticeable && 2*active >= wanted && now.Sub(last) < least/time.Duration(wanted)-tick/2:
 		wanted = active // Pipelines that start in a bunch would leave a long gap behind them.
 	}
-	return all < conns && active < wanted, unconnected
+	full := b.allowed > 0 && len(b.node.pipelines) >= b.allowed && now.Sub(b.turnedAwayAt) < memory
+	return all < conns && active < wanted && !full, unconnected
 }
 
 func (b *borrower) ready(l *lane, now time.Time) bool {
@@ -167,6 +172,10 @@ func (b *borrower) finish(p *Pipeline, outcome Outcome, err error, start, now ti
 	}
 	p.mu.Unlock()
 	p.collect(p.Len(), now)
+	if outcome == TurnedAway {
+		b.allowed, b.turnedAwayAt, outcome = max(len(n.pipelines)-1, 1), now, Refused
+		p.giveBackIf(Recalled, func(e *entry) bool { return !e.chunk.Pinned })
+	}
 	p.end(outcome, err)
 	n.forget(p)
 

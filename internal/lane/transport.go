@@ -62,6 +62,7 @@ type Outcome uint8
 const (
 	Answered    Outcome = iota // every reply arrived
 	Unreachable                // no connection could be made, so nothing was sent
+	TurnedAway                 // the node refused another connection, so nothing was sent; those that it has may work
 	Silent                     // the node stopped answering for too long
 	Broken                     // the connection failed, or the replies were malformed
 	Stale                      // a connection that had worked failed before any of the chunk's replies

@@ -195,17 +195,16 @@ func onOpen(t *testing.T, test func(t *testing.T, f *fixture), tweaks ...tweak) 
 	rig.Bubble(t, func(t *testing.T) { test(t, newFaultyFixture(t, rig.Open, rig.Fake(t, 3), nil, tweaks...)) })
 }
 
-// go-redis dials whenever its pool has no idle connection, and fails the pipeline
-// if it is refused. So this holds only for Open.
 func TestANodeAtMaxclientsIsServedOnTheConnectionsThatWork(t *testing.T) {
-	for _, distance := range []time.Duration{time.Millisecond, 60 * time.Millisecond} {
-		t.Run(distance.String(), func(t *testing.T) {
-			onOpen(t, func(t *testing.T, f *fixture) {
-				f.setDistance(distance)
-				checkAFullNode(t, f, deadline, func() { f.net.SetMaxClients(f.addr(0), max(f.net.OpenConns(f.addr(0))-2, 0)) })
-			})
-		})
+	at := func(distance time.Duration) func(*testing.T, *fixture) {
+		return func(t *testing.T, f *fixture) {
+			f.setDistance(distance)
+			checkAFullNode(t, f, deadline, func() { f.net.SetMaxClients(f.addr(0), max(f.net.OpenConns(f.addr(0))-2, 0)) })
+		}
 	}
+	t.Run("near", func(t *testing.T) { underLoad(t, at(time.Millisecond)) })
+	// With New, a call would wait a round trip for each pipeline ahead of it on the one connection.
+	t.Run("far", func(t *testing.T) { onOpen(t, at(60*time.Millisecond)) })
 }
 
 // A fleet is the Clients of many processes.
