@@ -134,6 +134,32 @@ func TestEachCallerGetsItsOwnLocalValue(t *testing.T) {
 	})
 }
 
+func TestAKeptLocalValueHoldsLittleElseAlive(t *testing.T) {
+	eachLocal(t, func(t *testing.T, w *world) {
+		c := newCache(w, w.client(), Config[string, []byte]{Key: strings.Clone, TTL: time.Hour, Codec: Bytes{}, Local: &LocalConfig{MaxBytes: 1 << 20}})
+		keys, rows := keysOf(300), map[string][]byte{}
+		for _, key := range keys {
+			rows[key] = make([]byte, 64)
+		}
+		require.NoError(t, c.PutMany(t.Context(), rows))
+		readLocally := func() (first []byte, local bool) {
+			before := c.Stats().LocalHits
+			values, err := c.GetMany(t.Context(), keys)
+			require.NoError(t, err)
+			return values[keys[0]], c.Stats().LocalHits-before == uint64(len(keys))
+		}
+		w.await(func() bool { _, local := readLocally(); return local })
+		kept := make([][]byte, 200)
+		for i := range kept {
+			kept[i], _ = readLocally()
+		}
+		with := rig.LiveHeap()
+		clear(kept)
+		assert.LessOrEqual(t, (with-rig.LiveHeap())/len(kept), 1024+512, "1 KiB, and some noise")
+		runtime.KeepAlive(kept)
+	})
+}
+
 // counting is a codec that expands a stored count into that many bytes.
 type counting struct{ decodes *atomic.Int64 }
 
@@ -410,13 +436,6 @@ func TestLocalKeepsTheHeapWithinTwiceMaxBytes(t *testing.T) {
 func testLocalHeap(t *testing.T) {
 	const maxBytes = 1 << 20
 	w := newWorld(t, rig.Open, rig.SharedReal(t))
-	heap := func() int64 {
-		var stats runtime.MemStats
-		runtime.GC()
-		runtime.GC() // the second empties the pools
-		runtime.ReadMemStats(&stats)
-		return int64(stats.HeapAlloc)
-	}
 	for _, size := range []int{200, 4097} {
 		value := strings.Repeat("x", size)
 		pass := func(c *Cache[string, string], write bool) {
@@ -436,15 +455,15 @@ func testLocalHeap(t *testing.T) {
 		}
 		client := w.client()
 		pass(w.cacheOn(client), true)
-		without := heap()
+		without := rig.LiveHeap()
 
 		c := w.cacheOn(client, func(cfg *config) { cfg.Local = &LocalConfig{MaxBytes: maxBytes} })
 		w.keep(c, keysOf(20)...)
 		pass(c, false)
-		grown := heap() - without
+		grown := rig.LiveHeap() - without
 		t.Logf("values of %d bytes: the heap has grown by %.2f times MaxBytes", size, float64(grown)/maxBytes)
-		assert.Less(t, grown, int64(2*maxBytes))
-		assert.Greater(t, grown, int64(maxBytes/2))
+		assert.Less(t, grown, 2*maxBytes)
+		assert.Greater(t, grown, maxBytes/2)
 		assert.Empty(t, c.local.marks)
 		require.NoError(t, c.Close())
 	}

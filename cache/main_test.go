@@ -5,7 +5,6 @@ import (
 	"flag"
 	"fmt"
 	"math"
-	"runtime/debug"
 	"slices"
 	"sync"
 	"testing"
@@ -22,12 +21,7 @@ import (
 	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
 
-func TestMain(m *testing.M) {
-	// The parallel tests mostly wait for real servers. Package testing has defined the flag.
-	_ = flag.Set("test.parallel", "4")
-	debug.SetGCPercent(400) // the in-process cluster makes much garbage for each script
-	rig.Main(m)
-}
+func TestMain(m *testing.M) { rig.Main(m) }
 
 var full = flag.Bool("cache.full", false, "run the tests of large batches at their full size")
 

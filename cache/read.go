@@ -1,6 +1,7 @@
 package cache
 
 import (
+	"bytes"
 	"context"
 	"fmt"
 	"slices"
@@ -73,12 +74,15 @@ func countNotOK(results []redisbatch.Result) (n int) {
 type slab []byte
 
 // slabSize bounds what a small copy keeps alive.
-const slabSize = 16 << 10
+const slabSize = 1 << 10
 
 // clone returns a copy of b, which is never nil. It is the first of at most n.
 func (s *slab) clone(b []byte, n int) []byte {
+	if len(b) > slabSize/4 {
+		return bytes.Clone(b)
+	}
 	if len(*s) < len(b) || *s == nil {
-		*s = make([]byte, max(len(b), min(len(b)*n, slabSize)))
+		*s = make([]byte, min(len(b)*n, slabSize))
 	}
 	size := copy(*s, b)
 	b, *s = (*s)[:size:size], (*s)[size:]

@@ -14,10 +14,13 @@ package rig
 
 import (
 	"context"
+	"flag"
 	"fmt"
 	"net"
 	"os"
+	"runtime"
 	"runtime/debug"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -109,6 +112,15 @@ func Main(m *testing.M) {
 	// Most tests have a heap of a few megabytes, and would spend a third of their time collecting it.
 	debug.SetGCPercent(800)
 	debug.SetMemoryLimit(1 << 30)
+	// The parallel tests mostly wait for servers, so the default of one for each CPU is
+	// too few. The command line can still override this.
+	parallel := "20"
+	if UnderRaceDetector() {
+		parallel = "8"
+	}
+	if err := flag.Set("test.parallel", parallel); err != nil {
+		panic(err)
+	}
 	code := m.Run()
 	shared.close()
 	if code == 0 && !Eventually(func() bool { return goleak.Find() == nil }) {
@@ -116,4 +128,19 @@ func Main(m *testing.M) {
 		code = 1
 	}
 	os.Exit(code)
+}
+
+// UnderRaceDetector reports whether the tests were built with -race.
+func UnderRaceDetector() bool {
+	build, _ := debug.ReadBuildInfo()
+	return slices.Contains(build.Settings, debug.BuildSetting{Key: "-race", Value: "true"})
+}
+
+// LiveHeap returns the bytes that are in use, once garbage and pools have been emptied.
+func LiveHeap() int {
+	var stats runtime.MemStats
+	runtime.GC()
+	runtime.GC() // The second empties the pools.
+	runtime.ReadMemStats(&stats)
+	return int(stats.HeapAlloc)
 }

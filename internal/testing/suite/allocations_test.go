@@ -16,7 +16,7 @@ import (
 
 // The servers are real because the in-process cluster's allocations would count.
 func TestAllocationsStayWithinTheirBudgets(t *testing.T) {
-	if underRaceDetector() {
+	if rig.UnderRaceDetector() {
 		t.Skip("the race detector makes sync.Pool drop what it is given")
 	}
 	keys, tags := keysOf("key:", 1000), keysOf("{t}", 1000)
@@ -47,7 +47,7 @@ func TestAllocationsStayWithinTheirBudgets(t *testing.T) {
 }
 
 func TestAHugePutTakesFewBytesBeyondItsResults(t *testing.T) {
-	if underRaceDetector() {
+	if rig.UnderRaceDetector() {
 		t.Skip("the race detector makes sync.Pool drop what it is given")
 	}
 	items := itemsOf(keysOf("key:", 250_000), 0)

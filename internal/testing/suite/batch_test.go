@@ -199,7 +199,8 @@ func TestAnInvalidItemFailsAlone(t *testing.T) {
 }
 
 func TestAnItemAboveTheServersLimitFailsAlone(t *testing.T) {
-	if underRaceDetector() {
+	t.Parallel()
+	if rig.UnderRaceDetector() {
 		t.Skip("the race detector takes half a minute over so much memory")
 	}
 	huge := make([]byte, 512<<20+1)
@@ -304,6 +305,7 @@ func TestMaxParallelismBoundsTheNodesInUse(t *testing.T) {
 var hugeBatches = flag.Bool("huge", false, "send real servers a million keys and 500 MiB in one call, not a tenth of that")
 
 func TestHugeBatchesComplete(t *testing.T) {
+	t.Parallel()
 	if testing.Short() {
 		t.Skip("slow")
 	}

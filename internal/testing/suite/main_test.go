@@ -2,9 +2,7 @@ package suite
 
 import (
 	"context"
-	"flag"
 	"fmt"
-	"runtime/debug"
 	"slices"
 	"sync"
 	"testing"
@@ -19,23 +17,7 @@ import (
 	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
 
-func TestMain(m *testing.M) {
-	// The parallel tests mostly wait for servers, so the default of one for each
-	// CPU is too few. The command line can still override this.
-	parallel := "12"
-	if underRaceDetector() {
-		parallel = "4"
-	}
-	if err := flag.Set("test.parallel", parallel); err != nil {
-		panic(err)
-	}
-	rig.Main(m)
-}
-
-func underRaceDetector() bool {
-	build, _ := debug.ReadBuildInfo()
-	return slices.Contains(build.Settings, debug.BuildSetting{Key: "-race", Value: "true"})
-}
+func TestMain(m *testing.M) { rig.Main(m) }
 
 // sized returns how much work a test should do, with and without -short.
 func sized(full, short int) int {

@@ -2,7 +2,6 @@ package suite
 
 import (
 	"flag"
-	"runtime"
 	"slices"
 	"strconv"
 	"sync"
@@ -159,23 +158,16 @@ func TestRealServersOnTLSAreDialledOnceInALongStall(t *testing.T) {
 // The servers are real so that the values that they store are not on our heap.
 func TestLargePutsLeaveNoMemoryBehind(t *testing.T) {
 	const size = 10 << 20
-	liveHeap := func() int64 {
-		runtime.GC()
-		runtime.GC() // the second empties sync.Pools
-		var stats runtime.MemStats
-		runtime.ReadMemStats(&stats)
-		return int64(stats.HeapAlloc)
-	}
 	rig.EachWay(t, func(t *testing.T, way rig.Way) {
 		f := newFixture(t, way, rig.SharedReal(t), nil, rig.Unhurried)
 		keys := f.spreadKeys(1)
 		f.requireHits(keys...)
-		before := liveHeap()
+		before := rig.LiveHeap()
 		value := make([]byte, size)
 		assertNoneFails(t, f.callers(atScale(24, 6), 1, patiently, func(caller int) []redisbatch.Op {
 			return []redisbatch.Op{redisbatch.Put(keys[caller%len(keys)], value, 0)}
 		}))
 		f.awaitIdle()
-		assert.Less(t, liveHeap()-before, int64(size/2))
+		assert.Less(t, rig.LiveHeap()-before, size/2)
 	})
 }

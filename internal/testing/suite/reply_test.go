@@ -175,13 +175,6 @@ func TestAStatusIsLoggedByName(t *testing.T) {
 
 // The servers are real because the in-process cluster's heap would count.
 func TestAKeptValueHoldsLittleElseAlive(t *testing.T) {
-	heap := func() int {
-		var stats runtime.MemStats
-		runtime.GC()
-		runtime.GC() // which empties the pools
-		runtime.ReadMemStats(&stats)
-		return int(stats.HeapAlloc)
-	}
 	const calls, batch = 100, 200
 	f := newFixture(t, rig.Open, rig.SharedReal(t), nil)
 	for _, size := range []int{1, 64, 128, 512} {
@@ -195,9 +188,9 @@ func TestAKeptValueHoldsLittleElseAlive(t *testing.T) {
 		for i := range kept {
 			kept[i] = f.do(gets...)[1].Value
 		}
-		with := heap()
+		with := rig.LiveHeap()
 		clear(kept)
-		assert.LessOrEqual(t, (with-heap())/calls, max(16*size, 1024)+256, "for %d bytes, and some noise", size)
+		assert.LessOrEqual(t, (with-rig.LiveHeap())/calls, max(16*size, 1024)+256, "for %d bytes, and some noise", size)
 		runtime.KeepAlive(kept)
 	}
 
@@ -210,8 +203,8 @@ func TestAKeptValueHoldsLittleElseAlive(t *testing.T) {
 	for i := range kept {
 		kept[i] = f.do(rows...)[0].Reply
 	}
-	with := heap()
+	with := rig.LiveHeap()
 	clear(kept)
-	assert.LessOrEqual(t, (with-heap())/calls, 1024+256, "for a list of one byte, beside larger ones")
+	assert.LessOrEqual(t, (with-rig.LiveHeap())/calls, 1024+256, "for a list of one byte, beside larger ones")
 	runtime.KeepAlive(kept)
 }
