@@ -15,19 +15,21 @@ import (
 // checkArgs checks the key and args of a command. It returns the args as values of
 // the basic types, and about how many bytes they take.
 func checkArgs(key string, args []any) (_ []any, size int, err error) {
-	if slices.ContainsFunc(args, func(arg any) bool { return !isBasic(arg) }) {
-		if args, err = flatten(args); err != nil {
-			return nil, 0, err
-		}
-	}
 	total, longest := int64(0), len(key)
 	for _, arg := range args {
 		length := 8 // of a number
-		switch arg := arg.(type) {
+		switch value := arg.(type) {
 		case string:
-			length = len(arg)
+			length = len(value)
 		case []byte:
-			length = len(arg)
+			length = len(value)
+		default:
+			if !isBasic(arg) {
+				if args, err = flatten(args); err != nil {
+					return nil, 0, err
+				}
+				return checkArgs(key, args)
+			}
 		}
 		total, longest = total+int64(resp.ArgSize(length)), max(longest, length)
 	}

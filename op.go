@@ -170,7 +170,12 @@ func Atomic(ops ...Op) Op {
 		size += partSize + commandOverhead
 	}
 
-	op.extra = &opExtra{parts: make([]opKind, len(ops))}
+	both := new(struct { // a few parts take no allocation of their own
+		extra opExtra
+		room  [8]opKind
+	})
+	op.extra = &both.extra
+	op.extra.parts = slices.Grow(both.room[:0], len(ops))[:len(ops)]
 	op.request = append(make([]byte, 0, size), multiCommand...)
 	afterScript := false
 	for i := range ops {

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"slices"
 	"strconv"
+	"strings"
 
 	"github.com/redisbatch/redisbatch/internal/resp"
 	"github.com/redisbatch/redisbatch/internal/topology"
@@ -123,11 +124,20 @@ func (w *walk) list(ctx context.Context, addr string, slots topology.SlotSet, ho
 	return seen, nil
 }
 
-// texts returns the elements of a list of strings.
+// texts returns the elements of a list of strings. Short ones share allocations, of
+// which one that is kept holds 1 KiB alive at most.
 func texts(list []resp.Value) []string {
+	const shared = 1 << 10
+	var slab strings.Builder
 	all := make([]string, len(list)-1)
 	for i, element := range list[1:] {
-		all[i] = string(element.Data)
+		if size := len(element.Data); size > slab.Cap()-slab.Len() {
+			slab.Reset()
+			slab.Grow(max(size, min(size*(len(all)-i), shared)))
+		}
+		start := slab.Len()
+		slab.Write(element.Data)
+		all[i] = slab.String()[start:]
 	}
 	return all
 }

@@ -39,9 +39,7 @@ func parseView(text []byte, from string) (*view, error) {
 	}
 	v := &view{self: members[0], text: text}
 	for _, span := range v.self.Slots {
-		for slot := span.Start; slot <= span.End; slot++ {
-			v.owned.Add(slot)
-		}
+		v.owned.AddSpan(span)
 	}
 	var migrating topology.SlotSet
 	for slot := range v.self.Migrating {

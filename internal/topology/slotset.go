@@ -19,6 +19,13 @@ func AllSlots() (s SlotSet) {
 // Add puts slot in the set.
 func (s *SlotSet) Add(slot int) { s[uint(slot)/64] |= 1 << (uint(slot) % 64) }
 
+// AddSpan puts the slots of span in the set.
+func (s *SlotSet) AddSpan(span Span) {
+	for slot := span.Start; slot <= span.End; slot = (slot | 63) + 1 {
+		s[slot/64] |= ^uint64(0) >> (63 - min(span.End-slot, 63)) << (slot % 64)
+	}
+}
+
 // Has reports whether slot is in the set.
 func (s *SlotSet) Has(slot int) bool { return s[uint(slot)/64]&(1<<(uint(slot)%64)) != 0 }
 

@@ -172,3 +172,17 @@ func TestCloseEndsAWriteOnANodeThatLeftLongAgo(t *testing.T) {
 		time.Sleep(time.Minute)
 	})
 }
+
+func TestASpanAddsItsSlotsAndNoOthers(t *testing.T) {
+	edges := []int{0, 1, 62, 63, 64, 65, 127, 128, 5460, NumSlots - 2, NumSlots - 1}
+	for i, start := range edges {
+		for _, end := range edges[i:] {
+			var got, want SlotSet
+			got.AddSpan(Span{start, end})
+			for slot := start; slot <= end; slot++ {
+				want.Add(slot)
+			}
+			assert.True(t, got == want, "%d to %d", start, end)
+		}
+	}
+}
