@@ -148,7 +148,7 @@ func (r *faultRun) deadIdleConnections() {
 // newAddresses stands a second cluster, with the same keys, in for nodes that
 // have all moved. The seed is a name that only the dialer resolves.
 func (r *faultRun) newAddresses() {
-	report := r.addRow("Every node moves behind the seed's name, and the old addresses hang: time to recover")
+	report := r.addRow("Another cluster takes the seed's name, and the old addresses hang: time to recover")
 	tasks := r.tasks(30, 64, false)
 	moved := &faultRun{ctx: r.ctx, cluster: must(realcluster.Start(realcluster.Config{}))}
 	defer moved.cluster.Close()
