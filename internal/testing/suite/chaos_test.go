@@ -256,9 +256,13 @@ func (c *chaos) overloadNode(random *rand.Rand) {
 	c.net.SetBandwidth(addr, 0)
 }
 
-// dropPackets leaves the connections that a node has dead for good.
+// dropPackets leaves the connections that a node has dead for good. With New each then
+// takes a place in go-redis's pools for 5 s, so this waits while answers are scarce.
 func (c *chaos) dropPackets(random *rand.Rand) {
 	pause(random, time.Second)
+	for waited := 0; c.count(redisbatch.OK) < c.issued.Load()/4 && waited < 100; waited++ {
+		time.Sleep(100 * time.Millisecond)
+	}
 	node := random.IntN(3)
 	addr := c.addr(node)
 	c.history.note("node %d loses all packets", node)

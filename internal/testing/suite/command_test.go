@@ -126,6 +126,7 @@ func TestACommandsNameMayHoldASubcommand(t *testing.T) {
 }
 
 func TestHMGETGivesTheSameRowsMidMigration(t *testing.T) {
+	t.Parallel()
 	eachProtocol(t, func(t *testing.T, f *fixture) {
 		keys := slices.Concat(keysOf("row:", 500), keysOf("{t}", 100))
 		var writes, reads []redisbatch.Op
@@ -145,6 +146,7 @@ func TestHMGETGivesTheSameRowsMidMigration(t *testing.T) {
 }
 
 func TestEveryNewOpOnEveryKindOfKeyWhereverItIs(t *testing.T) {
+	t.Parallel()
 	cases := []struct {
 		op                          func(key string) redisbatch.Op
 		missing, number, text, list redisbatch.Status

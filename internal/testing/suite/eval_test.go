@@ -82,6 +82,7 @@ func TestEvalRefusesKeysThatCannotRunTogether(t *testing.T) {
 }
 
 func TestEvalROIsARead(t *testing.T) {
+	t.Parallel()
 	eachCluster(t, func(t *testing.T, way rig.Way, cluster rig.Cluster) {
 		f := newFaultyFixture(t, way, cluster, nil)
 		skipWithoutEvalRO(t, f)
@@ -98,6 +99,7 @@ func TestEvalROIsARead(t *testing.T) {
 }
 
 func TestAnOpOnSeveralKeysIsNeverSplitByAMigration(t *testing.T) {
+	t.Parallel()
 	each(t, func(t *testing.T, f *fixture) {
 		const from, to = "{t}from", "{t}to"
 		slot, target := redisbatch.Slot(from), (f.cluster.NodeOf(from)+1)%3

@@ -172,6 +172,7 @@ func TestAWriteWhoseReplyIsLostIsUnknownAndRanOnce(t *testing.T) {
 }
 
 func TestStatusesAreTrueWhenALargeWriteIsCut(t *testing.T) {
+	t.Parallel()
 	eachCluster(t, func(t *testing.T, way rig.Way, cluster rig.Cluster) {
 		f := newFaultyFixture(t, way, cluster, &redisbatch.Options{MaxAttempts: 1})
 		for prefix, cut := range map[string]func(){

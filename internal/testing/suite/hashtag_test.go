@@ -74,6 +74,7 @@ func TestATagSetIsImmutable(t *testing.T) {
 }
 
 func TestBadTagInputIsNamed(t *testing.T) {
+	t.Parallel()
 	all := [][]redisbatch.SlotRange{{{Start: 0, End: redisbatch.NumSlots - 1}}}
 	errorOf := func(_ *redisbatch.TagSet, err error) error { return err }
 	for _, template := range []string{"", "tag", "%d%d", "%s", "%05d", "%%%d", "{%d", "%d}", strings.Repeat("x", 255) + "%d"} {
@@ -102,6 +103,7 @@ func TestBadTagInputIsNamed(t *testing.T) {
 }
 
 func TestOneMinedTagPerPrimaryMakesOneMGETPerNode(t *testing.T) {
+	t.Parallel()
 	each(t, func(t *testing.T, f *fixture) {
 		f.store("warm")
 		// The tag that would be found first changes hands, unseen by the Client.

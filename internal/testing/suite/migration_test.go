@@ -57,6 +57,7 @@ func TestASlotMigratingToAnEmptyPrimaryAnswersTruly(t *testing.T) {
 }
 
 func TestANodeThatTheLayoutOmitsIsReachedByItsRedirect(t *testing.T) {
+	t.Parallel()
 	for name, readOnly := range map[string]bool{"primaries": false, "ReadOnly": true} {
 		t.Run(name, func(t *testing.T) {
 			eachCluster(t, func(t *testing.T, way rig.Way, cluster rig.Cluster) {

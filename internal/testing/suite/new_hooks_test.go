@@ -148,6 +148,7 @@ func TestNewSurvivesAGoRedisHookThatPanics(t *testing.T) {
 }
 
 func TestNewSurvivesAHookThatPanicsWhenItAsksForTheLayout(t *testing.T) {
+	t.Parallel()
 	f := newFixture(t, rig.New, clustertest.Run(t, 3), nil)
 	var armed atomic.Bool
 	f.Borrowed.(*redis.ClusterClient).OnNewNode(func(node *redis.Client) {

@@ -27,6 +27,7 @@ func TestTheManualHasTheRecipeThatIsTested(t *testing.T) {
 
 // miniredis can DUMP only strings, so this needs real servers.
 func TestTheRecipeForMovingKeysUnderTagsLosesNone(t *testing.T) {
+	t.Parallel()
 	rig.EachWay(t, func(t *testing.T, way rig.Way) {
 		f := newFixture(t, way, rig.SharedReal(t), nil)
 		ctx, texts, hashes := t.Context(), keysOf("text:", 500), keysOf("hash:", 500)

@@ -126,6 +126,7 @@ func TestScanServesASingleServer(t *testing.T) {
 }
 
 func TestScanFollowsSlotsToANodeThatIsDone(t *testing.T) {
+	t.Parallel()
 	each(t, func(t *testing.T, f *fixture) {
 		keys := slices.Concat(rig.KeysOn(f.cluster, 2, 500, "key:"), keysOf("{a}", 50)) // Node 0 has none, and is done at once.
 		f.store(keys...)
@@ -142,6 +143,7 @@ func TestScanFollowsSlotsToANodeThatIsDone(t *testing.T) {
 }
 
 func TestScanFindsASlotThatLeftAndCameBack(t *testing.T) {
+	t.Parallel()
 	each(t, func(t *testing.T, f *fixture) {
 		keys := slices.Concat(rig.KeysOn(f.cluster, 0, 300, "key:"), keysOf("{b}", 200))
 		f.store(keys...)
@@ -463,6 +465,7 @@ func TestNewDoesNotTakeOneNodeForTheWholeClusterInAScan(t *testing.T) {
 }
 
 func TestScanNeedsThePermissionsThatTheManualLists(t *testing.T) {
+	t.Parallel()
 	rig.EachWay(t, func(t *testing.T, way rig.Way) {
 		cluster := rig.SharedReal(t)
 		grant := func(rules string) {

@@ -97,6 +97,7 @@ func has(t *testing.T, node *redis.Client, command string) bool {
 }
 
 func TestEverySpellingGivesTheSameAnswers(t *testing.T) {
+	t.Parallel()
 	rig.EachWay(t, func(t *testing.T, way rig.Way) {
 		cluster := rig.SharedReal(t)
 		want := evalAnswers(t, way, cluster)
@@ -155,6 +156,7 @@ func TestTheKeysOfASlotShareOneTransaction(t *testing.T) {
 }
 
 func TestASpellingThatIsTakenAwayFailsNoOp(t *testing.T) {
+	t.Parallel()
 	rig.EachWay(t, func(t *testing.T, way rig.Way) {
 		cluster := rig.SharedReal(t)
 		want := evalAnswers(t, way, cluster)
@@ -229,6 +231,7 @@ func scriptThenGet(f *fixture, mark string, keys ...string) {
 }
 
 func TestAScriptAndThenAGetStayInOrderWhenTheNodeLacksTheScript(t *testing.T) {
+	t.Parallel()
 	rig.EachWay(t, func(t *testing.T, way rig.Way) {
 		cluster := rig.SharedReal(t)
 		f := newFixture(t, way, cluster, nil)
