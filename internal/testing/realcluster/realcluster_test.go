@@ -62,6 +62,7 @@ func TestAServerThatCannotStartSaysWhy(t *testing.T) {
 }
 
 func TestMoveSlotsRebalancesThousandsOfSlotsWithTheirKeys(t *testing.T) {
+	t.Parallel()
 	const keys = 2000
 	c := rig.SharedReal(t)
 	pipe := rig.Client(t, c.Addrs()).Pipeline()
@@ -86,6 +87,7 @@ func TestMoveSlotsRebalancesThousandsOfSlotsWithTheirKeys(t *testing.T) {
 }
 
 func TestSlotsStayWhereTheyAreMovedWhileNodesFreezeBriefly(t *testing.T) {
+	t.Parallel()
 	for name, move := range map[string]func(*realcluster.Cluster, int, int) error{
 		"key by key": (*realcluster.Cluster).MoveSlot,
 		"atomically": (*realcluster.Cluster).MoveSlotAtomically,
@@ -117,6 +119,7 @@ func TestSlotsStayWhereTheyAreMovedWhileNodesFreezeBriefly(t *testing.T) {
 }
 
 func TestResetUndoesWhatATestDid(t *testing.T) {
+	t.Parallel()
 	ctx := t.Context()
 	c := rig.SharedReal(t)
 	admin := c.Admin(0)

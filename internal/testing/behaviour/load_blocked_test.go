@@ -1,0 +1,94 @@
+package behaviour
+
+import (
+	"bytes"
+	"context"
+	"net"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/redisbatch/redisbatch/clustertest"
+	"github.com/redisbatch/redisbatch/internal/testing/rig"
+)
+
+func TestReadsAreServedWhileWritesAreBlocked(t *testing.T) {
+	fewConns := func(o *redis.ClusterOptions) { o.PoolSize, o.MaxActiveConns = 10, 10 }
+	t.Run("fake", func(t *testing.T) {
+		rig.Virtual(t, func(t *testing.T, way rig.Way, cluster *clustertest.Cluster) {
+			f := newFaultyFixture(t, way, cluster, nil, fewConns)
+			var gate writeGate
+			f.net.Base = gate.before(cluster)
+			f.net.SetLatency(f.addr(0), 0) // the network buffers what waits at the gate
+			checkReadsBesideBlockedWrites(t, f, trickle, promptly, gate.shut)
+		})
+	})
+	t.Run("real", func(t *testing.T) {
+		rig.EachWay(t, func(t *testing.T, way rig.Way) {
+			cluster := rig.SharedReal(t)
+			checkReadsBesideBlockedWrites(t, newFixture(t, way, cluster, nil, fewConns, rig.Unhurried), trickle/5, 30*time.Second, func() func() {
+				admin := cluster.Admin(0)
+				require.NoError(t, admin.Do(t.Context(), "client", "pause", time.Hour.Milliseconds(), "write").Err())
+				return func() { assert.NoError(t, admin.ClientUnpause(t.Context()).Err()) }
+			})
+		})
+	})
+}
+
+func checkReadsBesideBlockedWrites(t *testing.T, f *fixture, gap, budget time.Duration, pause func() (unpause func())) {
+	const writes = 60 // more than there are connections
+	keys, written := f.storeSmall(10), rig.KeysOn(f.cluster, 0, 1, "written:")
+	f.cluster.ResetCounts()
+	unpause := sync.OnceFunc(pause())
+	defer unpause()
+
+	waitForWrites := f.offer(writes, gap, 2*time.Minute, writesOf(written, 10))
+	for _, c := range f.offer(writes, gap*5/4, budget, readsOf(keys))() {
+		requireValues(t, keys, c.results)
+	}
+	require.Zero(t, f.cluster.CommandCount(0, "set"), "the writes are still blocked")
+	unpause()
+	assert.Empty(t, failedCalls(waitForWrites()))
+	assert.Equal(t, writes, f.cluster.CommandCount(0, "set"))
+}
+
+// A writeGate does for the in-process cluster what CLIENT PAUSE WRITE does: while
+// it is shut, a connection stops at its next SET.
+type writeGate struct{ opened atomic.Pointer[chan struct{}] }
+
+func (g *writeGate) shut() (open func()) {
+	opened := make(chan struct{})
+	g.opened.Store(&opened)
+	return func() { close(opened) }
+}
+
+func (g *writeGate) before(cluster rig.Cluster) func(context.Context, string, string) (net.Conn, error) {
+	return func(ctx context.Context, network, addr string) (net.Conn, error) {
+		conn, err := cluster.Dial(ctx, network, addr)
+		if err != nil {
+			return nil, err
+		}
+		return gatedConn{conn, g}, nil
+	}
+}
+
+type gatedConn struct {
+	net.Conn
+	gate *writeGate
+}
+
+func (c gatedConn) Write(p []byte) (n int, err error) {
+	if set, opened := bytes.Index(bytes.ToLower(p), []byte("$3\r\nset\r\n")), c.gate.opened.Load(); set >= 0 && opened != nil {
+		if n, err = c.Conn.Write(p[:set]); err != nil {
+			return n, err
+		}
+		<-*opened
+	}
+	rest, err := c.Conn.Write(p[n:])
+	return n + rest, err
+}
