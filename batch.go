@@ -134,6 +134,8 @@ func (o *Options) tableConfig(readTimeout, writeTimeout, reloadInterval time.Dur
 	}
 }
 
+var slotKeys = sync.OnceValue(func() string { return goredis.SlotKeys(Slot) })
+
 // New returns a Client on rdb, which must be a *redis.ClusterClient or a
 // *redis.Client (standalone or Sentinel). Everything travels through rdb, so its
 // hooks, pools and Limiter apply. Prefer [Open] unless you need those.
@@ -150,7 +152,7 @@ func New(rdb redis.UniversalClient, opts *Options) (*Client, error) {
 	case nil:
 	case *redis.ClusterClient:
 		if rdb != nil {
-			theirs, source := rdb.Options(), goredis.NewCluster(rdb, Slot, resolved.ReadFromReplicas)
+			theirs, source := rdb.Options(), goredis.NewCluster(rdb, slotKeys(), resolved.ReadFromReplicas)
 			conns := goredis.MaxConns(theirs.PoolSize, theirs.MaxActiveConns, theirs.PipelinePoolSize)
 			cfg := resolved.tableConfig(theirs.ReadTimeout, theirs.WriteTimeout, theirs.ClusterStateReloadInterval, conns)
 			if theirs.ClusterSlots != nil { // such servers may never redirect, so a stale entry would stay wrong

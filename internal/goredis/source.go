@@ -54,16 +54,21 @@ type Cluster struct {
 	asking   sync.Map                       // the clients with a CLUSTER SLOTS under way, which cannot be interrupted
 }
 
-// NewCluster returns the Source of cluster. slotOf is the hash of keys to slots,
-// and replicas says whether the first layout must list replicas.
-func NewCluster(cluster *redis.ClusterClient, slotOf func(string) int, replicas bool) *Cluster {
+// SlotKeys returns a two-byte key for each slot, given the hash of keys to slots.
+func SlotKeys(slotOf func(string) int) string {
 	// The CRC maps two bytes one to one, and they cannot hold a hash tag.
 	keys := make([]byte, 2*topology.NumSlots)
 	for n := range 1 << 16 {
 		key := [2]byte{byte(n >> 8), byte(n)}
 		copy(keys[2*slotOf(string(key[:])):], key[:])
 	}
-	return &Cluster{cluster: cluster, clients: newClients(cluster), slotKeys: string(keys), replicas: replicas}
+	return string(keys)
+}
+
+// NewCluster returns the Source of cluster. slotKeys is from [SlotKeys], and replicas
+// says whether the first layout must list replicas.
+func NewCluster(cluster *redis.ClusterClient, slotKeys string, replicas bool) *Cluster {
+	return &Cluster{cluster: cluster, clients: newClients(cluster), slotKeys: slotKeys, replicas: replicas}
 }
 
 // Transport implements [topology.Source].

@@ -41,22 +41,36 @@ func (o *owners) get(slot int) *Node {
 func (o *owners) set(start, end int, n *Node) (old []*Node) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	for slot := start; slot <= end; slot++ {
-		if id := o.ids[slot].Swap(uint32(n.ID)); int(id) != n.ID {
-			old = slices.Compact(append(old, (*o.byID.Load())[id]))
-		}
-	}
 	for block := start / blockSize; block <= end/blockSize; block++ {
-		id := uint32(n.ID)
+		whole := uint32(n.ID)
+		if o.blocks[block].Load() == whole {
+			continue
+		}
 		for slot := block * blockSize; slot < (block+1)*blockSize; slot++ {
-			if o.ids[slot].Load() != id {
-				id = 0
-				break
+			switch id := o.ids[slot].Load(); {
+			case int(id) == n.ID:
+			case slot < start || slot > end:
+				whole = 0
+			default:
+				o.ids[slot].Store(uint32(n.ID))
+				old = slices.Compact(append(old, (*o.byID.Load())[id]))
 			}
 		}
-		o.blocks[block].Store(id)
+		o.blocks[block].Store(whole)
 	}
 	return old
+}
+
+// all yields every node that owns a slot, perhaps more than once.
+func (o *owners) all(yield func(*Node) bool) {
+	for slot := 0; slot < NumSlots; slot++ {
+		if n := o.get(slot); n != nil && !yield(n) {
+			return
+		}
+		if o.blocks[slot/blockSize].Load() != 0 {
+			slot |= blockSize - 1
+		}
+	}
 }
 
 // add gives n its ID. It needs Table.mu held, as does remove.

@@ -229,11 +229,8 @@ func (t *Table) Apply(layout Layout) {
 			}
 		}
 	}
-	var last *Node
-	for slot := range NumSlots {
-		if owner := t.owners.get(slot); owner != last && owner != nil {
-			listed[owner], last = true, owner
-		}
+	for owner := range t.owners.all {
+		listed[owner] = true
 	}
 	for _, n := range t.allNodes() {
 		if n.listed.Swap(listed[n]) && !listed[n] {

@@ -197,7 +197,7 @@ func TestStatsCountTheItemsThatWaitAndThoseThatAreShed(t *testing.T) {
 			mu                  sync.Mutex
 			shed, queued, onWay int
 		)
-		for range 1500 {
+		for range sized(1500, 600) {
 			callers.Go(func() {
 				results, _ := f.PutMany(within(t, deadline), itemsOf(keys, time.Hour))
 				mu.Lock()

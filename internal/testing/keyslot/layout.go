@@ -21,15 +21,16 @@ func Even(primaries int) *Layout {
 	return &layout
 }
 
-// Ranges returns the longest runs of slots with one owner, in slot order.
-func (l *Layout) Ranges() []Range {
-	var ranges []Range
-	for slot, node := range l {
-		if last := len(ranges) - 1; last >= 0 && ranges[last].Node == node {
-			ranges[last].End = slot
-		} else {
-			ranges = append(ranges, Range{Start: slot, End: slot, Node: node})
+// Ranges returns the longest runs of slots with one owner, in slot order. The race
+// detector would make it most of the cost of a test that asks for the layout often.
+//
+//go:norace
+func (l *Layout) Ranges() (ranges []Range) {
+	for start, end := 0, 0; start < Count; start = end {
+		for end < Count && l[end] == l[start] {
+			end++
 		}
+		ranges = append(ranges, Range{Start: start, End: end - 1, Node: l[start]})
 	}
 	return ranges
 }

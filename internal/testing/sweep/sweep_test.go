@@ -31,6 +31,9 @@ func compare(t *testing.T, s scenario, ours func(*world) client) comparison {
 
 func TestNeverWorseThanAPlainClient(t *testing.T) {
 	from, count := *first, *scenarios
+	if testing.Short() {
+		count = min(count, 5)
+	}
 	if *only != 0 {
 		from, count = *only, 1
 	}
@@ -60,6 +63,9 @@ func TestNeverWorseThanAPlainClient(t *testing.T) {
 }
 
 func TestScenariosThatOnceFailed(t *testing.T) {
+	if testing.Short() {
+		t.Skip("slow")
+	}
 	for seed, weather := range map[uint64]string{
 		8:    "jitter is not a queue",
 		36:   "short stalls again and again on a far node",
