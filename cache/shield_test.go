@@ -253,7 +253,10 @@ func TestALargeBatchOnASlowLinkIsNotTakenForASlowNode(t *testing.T) {
 
 func TestLargeValuesOnOneNarrowLinkAreNotLoaded(t *testing.T) {
 	each(t, func(t *testing.T, w *world) {
-		keys := rig.KeysOn(w.cluster, 0, map[bool]int{false: 5000, true: 1000}[testing.Short()], "key:")
+		keys := rig.KeysOn(w.cluster, 0, 5000, "key:")
+		if testing.Short() {
+			keys = keys[:1000]
+		}
 		w.storeLarge(keys, 8<<10)
 		client, faults := w.faulty()
 		faults.SetBandwidth(w.cluster.Addrs()[0], 1<<20)
