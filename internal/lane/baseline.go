@@ -22,6 +22,9 @@ type baseline struct {
 	beforeJump time.Duration // the latency before a jump; 0 once a later chunk has been answered
 	late       sample        // the heaviest of the latest chunks, if they were all over the target
 	lateAt     time.Time
+	quickest   sample // of the latest chunks, if they were all over the target
+	quickestAt time.Time
+	matched    bool // one under another load has taken as long as the quickest
 }
 
 // observe takes a sample of a lane that is limited or not. If that shows that the limit
@@ -40,6 +43,8 @@ func (b *baseline) observe(s sample, limited bool, now time.Time) (earlierLoad i
 		b.follow(s, now)
 	case b.futile(s, now):
 		b.base, earlierLoad = s.took, b.late.load
+	case b.level(s, now):
+		b.base, earlierLoad = b.quickest.took, s.load+s.cost
 	case s.jump && s.rise > b.target:
 		b.beforeJump = cmp.Or(b.beforeJump, s.took-s.rise)
 	case b.beforeJump != 0 && !s.stalled:
@@ -94,6 +99,24 @@ func (b *baseline) futile(s sample, now time.Time) bool {
 		return now.Sub(b.lateAt) > longSilence
 	default:
 		return s.waited && first.load > 4*s.cost && 4*s.load <= 3*first.load && now.Sub(b.lateAt) > 2*s.took
+	}
+	return false
+}
+
+// level reports whether the latency has stayed over the target for a round trip, and has been the
+// same under different loads. A queue would not do that. Unlike futile, it works where the load
+// is too few chunks to fall by a quarter.
+func (b *baseline) level(s sample, now time.Time) bool {
+	tolerance, since := s.took/50, now.Sub(b.quickestAt)
+	switch first := &b.quickest; {
+	case s.took <= b.base+b.target:
+		first.took = 0
+	case first.took == 0, s.took < first.took-tolerance, since > 6*s.took:
+		b.quickest, b.quickestAt, b.matched = s, now, false
+	default:
+		matched := b.matched || s.took <= first.took+tolerance && s.took < s.budget && s.load != first.load
+		b.matched = matched && since <= s.took
+		return matched && since > s.took
 	}
 	return false
 }

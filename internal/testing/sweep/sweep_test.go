@@ -80,6 +80,7 @@ func TestScenariosThatOnceFailed(t *testing.T) {
 		545:  "a longer route at half of capacity",
 		560:  "cold clients ask for no layout that a handshake has told",
 		1219: "a cold client sends nothing that is too late",
+		1453: "a longer route between stalls, with few chunks on the wire",
 		1689: "a cold client sends its most urgent calls first",
 		1959: "a longer route on a cold client",
 	} {
