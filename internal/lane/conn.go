@@ -249,7 +249,7 @@ func (c *conn) collectAll(now time.Time) {
 		return
 	}
 	c.reused, c.heardAt = true, now
-	c.pool.heard()
+	c.pool.dials.cancelProbes()
 	if c.first >= len(c.entries)/2 {
 		c.mu.Lock()
 		c.entries = slices.Delete(c.entries, 0, c.first)

@@ -315,7 +315,7 @@ func (n *Node) Stats() (s Stats) {
 		s.InFlight += p.items
 	}
 	if p, own := n.carrier.(*pool); own {
-		s.Conns, s.Dials = len(p.conns), p.dials
+		s.Conns, s.Dials = len(p.conns), p.dials.count
 	}
 	return s
 }

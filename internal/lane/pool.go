@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"os"
 	"slices"
-	"sync/atomic"
 	"time"
 )
 
@@ -32,21 +31,7 @@ type pool struct {
 
 	conns   []*conn
 	closing int // sockets that have left conns and are not closed yet
-
-	dials    int       // since the pool was made
-	dialling []*dial   // under way
-	dialedAt time.Time // when the latest began
-	failedAt time.Time // when one last failed
-	stalled  bool      // the latest was a probe that a stall had set off for nothing
-}
-
-// A dial is one attempt to add a connection.
-type dial struct {
-	start     time.Time
-	probe     bool // it is only to find out whether the node answers
-	cancel    context.CancelFunc
-	canceled  bool
-	connected atomic.Bool // the node's host has taken the connection, and the handshake is under way
+	dials   dials
 }
 
 // pick returns the connection for the next chunks of l, or nil if they should wait.
@@ -66,7 +51,7 @@ func (p *pool) pick(l *lane, now time.Time) *conn {
 			continue
 		case l.kind&bulk == 0 && best.inTheWay():
 			p.startSpareDial(now)
-			if len(p.dialling) > 0 && now.Sub(p.dialedAt) < noticeable && l.queue.head.canWait(now, 0, 0) {
+			if p.dials.busy() && now.Sub(p.dials.beganAt) < noticeable && l.queue.head.canWait(now, 0, 0) {
 				return nil
 			}
 		}
@@ -143,19 +128,8 @@ func (p *pool) probe(quietSince time.Time, dial bool, now time.Time) {
 			c.ping(now)
 		}
 	}
-	if dial && (now.Sub(p.dialedAt) >= probeInterval || len(p.dialling) == 0 && p.failedAt.Before(quietSince) && !p.stalled) {
+	if dial && p.dials.probeDue(quietSince, now) {
 		p.startDial(true, now)
-	}
-}
-
-// heard notes that a connection has answered. A node that comes out of a stall is then
-// spared the rest of the handshakes that were to find out whether it has.
-func (p *pool) heard() {
-	for _, d := range p.dialling {
-		if d.probe {
-			d.canceled, p.stalled = true, true
-			d.cancel()
-		}
 	}
 }
 
@@ -190,27 +164,21 @@ func (p *pool) maintain(now time.Time) bool {
 			c.needReader() // A caller that has written may be busy with another node.
 		}
 	}
-	return len(p.dialling) > 0
+	return p.dials.busy()
 }
 
 // startSpareDial dials a connection that calls can do without.
 func (p *pool) startSpareDial(now time.Time) {
-	if len(p.dialling) == 0 && now.Sub(p.failedAt) > memory && len(p.conns) < p.limit() && !p.node.Suspect() {
+	if !p.dials.busy() && now.Sub(p.dials.failedAt) > memory && len(p.conns) < p.limit() && !p.node.Suspect() {
 		p.startDial(false, now)
 	}
 }
 
-// startDial dials, unless that has just been done. A dial whose packets were lost hangs
-// after the network is back, so one that is overdue is joined by another. A probe that has
-// connected shows that no packets are lost: the node has stalled, and will answer it.
+// startDial dials, unless that has just been done.
 func (p *pool) startDial(probe bool, now time.Time) {
 	n := p.node
 	pause := min(now.Sub(n.health.since)/4, noticeable) // It grows from nothing as the failures go on.
-	switch {
-	case n.health.state() == closed,
-		len(p.dialling) > 0 && (now.Sub(p.dialedAt) < probeInterval || len(p.dialling) > 2*keptConns),
-		slices.ContainsFunc(p.dialling, func(d *dial) bool { return d.probe && d.connected.Load() }),
-		now.Sub(p.failedAt) < pause:
+	if n.health.state() == closed || !p.dials.mayBegin(now) || now.Sub(p.dials.failedAt) < pause {
 		return
 	}
 	if len(p.conns) >= p.limit() { // Make room by giving up a connection that nobody waits for.
@@ -220,17 +188,14 @@ func (p *pool) startDial(probe bool, now time.Time) {
 		}
 		p.conns[i].abort(Withdrawn, nil)
 	}
-	if n.cfg.MaxConns > 0 && len(p.conns)+p.closing+len(p.dialling) >= n.cfg.MaxConns {
+	if n.cfg.MaxConns > 0 && len(p.conns)+p.closing+len(p.dials.underWay) >= n.cfg.MaxConns {
 		return
 	}
-	ctx, cancel := context.WithCancel(context.Background())
-	d := &dial{start: now, probe: probe, cancel: cancel}
-	p.dials, p.dialling, p.dialedAt, p.stalled = p.dials+1, append(p.dialling, d), now, false
+	d, ctx := p.dials.begin(probe, now)
 	go func() {
 		var socket Conn
 		err := panicError(nil) // It stands if the user's code ends this goroutine.
 		defer func() { p.endDial(d, socket, err) }()
-		defer cancel()
 		err = Protect(func() (err error) {
 			socket, err = p.dial(ctx, func() { d.connected.Store(true) })
 			return err
@@ -244,7 +209,7 @@ func (p *pool) endDial(d *dial, socket Conn, err error) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	defer n.kickAll(now)
-	p.dialling = slices.DeleteFunc(p.dialling, func(other *dial) bool { return other == d })
+	failed := p.dials.end(d, err, now)
 	if err == nil {
 		n.health.heard(start, now)
 		if n.health.state() == closed || len(p.conns) >= p.limit() {
@@ -259,14 +224,8 @@ func (p *pool) endDial(d *dial, socket Conn, err error) {
 				n.lanes[i].triage(socket.RoundTrip(), now)
 			}
 		}
-		return
 	}
-	if d.canceled {
-		return
-	}
-
-	p.failedAt = now
-	if slices.ContainsFunc(p.conns, func(c *conn) bool { return !c.retired && c.flow != stuck }) {
+	if !failed || slices.ContainsFunc(p.conns, func(c *conn) bool { return !c.retired && c.flow != stuck }) {
 		return // No call fails with a dial while a connection may still serve it.
 	}
 	n.dialFailed(err, now)

@@ -1,0 +1,71 @@
+package lane
+
+import (
+	"context"
+	"slices"
+	"sync/atomic"
+	"time"
+)
+
+// dials is a pool's attempts to add a connection, and says when another may begin.
+// Node.mu guards it.
+type dials struct {
+	underWay []*dial
+	count    int       // since the pool was made
+	beganAt  time.Time // of the latest
+	failedAt time.Time // when one last failed
+	needless bool      // the latest was a probe of a node that had only stalled
+}
+
+// A dial is one attempt to add a connection.
+type dial struct {
+	start     time.Time
+	probe     bool // it is only to find out whether the node answers
+	cancel    context.CancelFunc
+	canceled  bool
+	connected atomic.Bool // the node's host has taken the connection, and the handshake is under way
+}
+
+func (ds *dials) busy() bool { return len(ds.underWay) > 0 }
+
+// mayBegin reports whether a dial could achieve what those under way will not. One whose
+// packets were lost hangs after the network is back, so one that is overdue is joined by
+// another. But a probe that has connected shows that the node has stalled, and will answer it.
+func (ds *dials) mayBegin(now time.Time) bool {
+	overdue := now.Sub(ds.beganAt) >= probeInterval && len(ds.underWay) <= 2*keptConns
+	return !ds.busy() || overdue && !slices.ContainsFunc(ds.underWay, func(d *dial) bool { return d.probe && d.connected.Load() })
+}
+
+// probeDue reports whether it is time for a probe of connections that have been quiet since then.
+func (ds *dials) probeDue(quietSince, now time.Time) bool {
+	return now.Sub(ds.beganAt) >= probeInterval || !ds.busy() && !ds.needless && ds.failedAt.Before(quietSince)
+}
+
+// begin adds a dial, and returns it with its context.
+func (ds *dials) begin(probe bool, now time.Time) (*dial, context.Context) {
+	ctx, cancel := context.WithCancel(context.Background())
+	d := &dial{start: now, probe: probe, cancel: cancel}
+	ds.underWay, ds.count, ds.beganAt, ds.needless = append(ds.underWay, d), ds.count+1, now, false
+	return d, ctx
+}
+
+// end removes d, and reports whether err counts as a failure.
+func (ds *dials) end(d *dial, err error, now time.Time) (failed bool) {
+	d.cancel()
+	ds.underWay = slices.DeleteFunc(ds.underWay, func(other *dial) bool { return other == d })
+	if failed = err != nil && !d.canceled; failed {
+		ds.failedAt = now
+	}
+	return failed
+}
+
+// cancelProbes is for when a connection has answered. A node that comes out of a stall
+// is then spared the rest of the handshakes that were to find out whether it has.
+func (ds *dials) cancelProbes() {
+	for _, d := range ds.underWay {
+		if d.probe {
+			d.canceled, ds.needless = true, true
+			d.cancel()
+		}
+	}
+}
