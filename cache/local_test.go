@@ -9,11 +9,13 @@ import (
 	"os/exec"
 	"reflect"
 	"runtime"
+	"slices"
 	"strconv"
 	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
+	"weak"
 
 	"github.com/redis/go-redis/v9"
 	"github.com/stretchr/testify/assert"
@@ -142,20 +144,21 @@ func TestAKeptLocalValueHoldsLittleElseAlive(t *testing.T) {
 			rows[key] = make([]byte, 64)
 		}
 		require.NoError(t, c.PutMany(t.Context(), rows))
-		readLocally := func() (first []byte, local bool) {
+		var kept []byte
+		var all []weak.Pointer[byte]
+		w.await(func() bool {
 			before := c.Stats().LocalHits
 			values, err := c.GetMany(t.Context(), keys)
 			require.NoError(t, err)
-			return values[keys[0]], c.Stats().LocalHits-before == uint64(len(keys))
-		}
-		w.await(func() bool { _, local := readLocally(); return local })
-		kept := make([][]byte, 200)
-		for i := range kept {
-			kept[i], _ = readLocally()
-		}
-		with := rig.LiveHeap()
-		clear(kept)
-		assert.LessOrEqual(t, (with-rig.LiveHeap())/len(kept), 1024+512, "1 KiB, and some noise")
+			kept, all = values[keys[0]], nil
+			for _, value := range values {
+				all = append(all, weak.Make(&value[0]))
+			}
+			return c.Stats().LocalHits-before == uint64(len(keys))
+		})
+		runtime.GC()
+		alive := slices.DeleteFunc(all, func(p weak.Pointer[byte]) bool { return p.Value() == nil })
+		assert.LessOrEqual(t, len(alive)*len(kept), 1024)
 		runtime.KeepAlive(kept)
 	})
 }
