@@ -53,7 +53,11 @@ func guard(source string) string {
 		shebang, source, _ = strings.Cut(source, "\n")
 		shebang += "\n"
 	}
-	return shebang + "local _=(function(...) " + source + "\nend)() if type(_)=='table' and type(_.err)=='string' and " +
+	parameters := "()"
+	if strings.Contains(source, "...") { // Lua makes a table at each call of a function that takes these and ignores them.
+		parameters = "(...)"
+	}
+	return shebang + "local _=(function" + parameters + " " + source + "\nend)() if type(_)=='table' and type(_.err)=='string' and " +
 		"_.err:find('NOSCRIPT') then return {err='ERR the script returned: '.._.err} end return _"
 }
 

@@ -309,6 +309,18 @@ func TestAScriptThatReturnsARefusalIsNotRunAgain(t *testing.T) {
 	})
 }
 
+func TestAScriptMayUseItsOwnVarargs(t *testing.T) {
+	const source = "return select('#', ...)"
+	f := newFixture(t, rig.Open, rig.SharedReal(t), nil)
+	want, refusal := f.rdb.Eval(t.Context(), source, []string{"key"}).Int()
+	if refusal != nil {
+		t.Skip("this server's scripts have none")
+	}
+	for range 3 {
+		assert.Equal(t, fmt.Sprint(want), f.do(redisbatch.Script(source, "key"))[0].Reply.String())
+	}
+}
+
 func TestAShebangAndEvalROWorkByDigest(t *testing.T) {
 	rig.EachWay(t, func(t *testing.T, way rig.Way) {
 		cluster := rig.SharedReal(t)
