@@ -79,8 +79,7 @@ func (s *sender) Send(p *lane.Pipeline) (lane.Outcome, error) {
 // turnedAway reports whether err, with which no connection could be had, is the refusal of a
 // server that client has other connections to. A server at its limit of clients does that.
 func turnedAway(client *redis.Client, err error) bool {
-	opErr, _ := errors.AsType[*net.OpError](err)
-	return (opErr == nil || opErr.Op != "dial") && pipelinePool(client).TotalConns > 0
+	return !isDialError(err) && pipelinePool(client).TotalConns > 0
 }
 
 // pipelinePool returns the figures of the pool that go-redis tries first for a pipeline.
@@ -172,7 +171,6 @@ func (c *heldPing) Args() []any {
 // has looked at a command, and heard that some of a reply has come.
 func classify(err error, released, heard bool) (outcome lane.Outcome, unsent bool) {
 	netErr, _ := errors.AsType[net.Error](err)
-	opErr, _ := errors.AsType[*net.OpError](err)
 	_, handshake := errors.AsType[redis.Error](err) // our commands' error replies are never errors to go-redis
 	_, untrusted := errors.AsType[*tls.CertificateVerificationError](err)
 	switch {
@@ -183,7 +181,7 @@ func classify(err error, released, heard bool) (outcome lane.Outcome, unsent boo
 
 	// These come only before a connection is had, so they prove that nothing was
 	// sent even if a hook has looked at the commands.
-	case opErr != nil && opErr.Op == "dial", handshake, untrusted:
+	case isDialError(err), handshake, untrusted:
 		return lane.Unreachable, true
 	case errors.Is(err, redis.ErrClosed):
 		return lane.Gone, !released
@@ -200,6 +198,11 @@ func classify(err error, released, heard bool) (outcome lane.Outcome, unsent boo
 		return lane.Unreachable, true
 	}
 	return lane.Refused, true
+}
+
+func isDialError(err error) bool {
+	opErr, ok := errors.AsType[*net.OpError](err)
+	return ok && opErr.Op == "dial"
 }
 
 func isHangUp(err error) bool {

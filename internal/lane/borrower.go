@@ -62,7 +62,7 @@ func (b *borrower) room(l *lane, now time.Time) (ok bool, unconnected int) {
 	case least > noticeable && 2*active >= wanted && now.Sub(last) < least/time.Duration(wanted)-tick/2:
 		wanted = active // Pipelines that start in a bunch would leave a long gap behind them.
 	}
-	full := b.allowed > 0 && len(b.node.pipelines) >= b.allowed && now.Sub(b.turnedAwayAt) < memory
+	full := now.Sub(b.turnedAwayAt) < memory && len(b.node.pipelines) >= b.allowed
 	return all < conns && active < wanted && !full, unconnected
 }
 
