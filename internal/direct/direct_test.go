@@ -39,11 +39,16 @@ var setCommand = resp.AppendCommand(nil, "set", "key", "value")
 
 // sendThree sends three writes on a new connection to server, in virtual time.
 func sendThree(t *testing.T, server func(net.Conn)) (c *lane.Chunk, took time.Duration) {
+	return send(t, 3, func(near net.Conn) net.Conn { return near }, server)
+}
+
+// send is sendThree for any number of writes, on a connection that wrap may change.
+func send(t *testing.T, writes int, wrap func(net.Conn) net.Conn, server func(net.Conn)) (c *lane.Chunk, took time.Duration) {
 	synctest.Test(t, func(*testing.T) {
 		near, far := net.Pipe()
 		dialer := newDialer(&redis.ClusterOptions{})
 		dial := func(context.Context, func()) (lane.Conn, error) {
-			return newConn(Session{Socket: near}, "node:1", dialer), nil
+			return newConn(Session{Socket: wrap(near)}, "node:1", dialer), nil
 		}
 		go func() {
 			server(far)
@@ -51,7 +56,7 @@ func sendThree(t *testing.T, server func(net.Conn)) (c *lane.Chunk, took time.Du
 		}()
 		cfg := &lane.Config{ReadTimeout: dialer.ReadTimeout(), WriteTimeout: dialer.WriteTimeout(), MaxConns: 1}
 		node, start := lane.NewNode(lane.Transport{Dial: dial}, cfg, func() {}), time.Now()
-		c = &lane.Chunk{Request: []byte(strings.Repeat(string(setCommand), 3)), Commands: 3, Writes: true}
+		c = &lane.Chunk{Request: []byte(strings.Repeat(string(setCommand), writes)), Commands: writes, Writes: true}
 		node.Exchange(context.Background(), c)
 		took = time.Since(start)
 		node.Close(io.EOF)
@@ -101,4 +106,29 @@ func TestTheWriteTimeoutIsOnSilenceAndNotOnAWholePiece(t *testing.T) {
 	})
 	assert.Equal(t, lane.Answered, c.Outcome)
 	assert.Equal(t, 12*time.Second, took)
+}
+
+// A brokenPipe takes the first write, and fails the others as a socket does whose peer has gone.
+type brokenPipe struct {
+	net.Conn
+	written bool
+}
+
+func (b *brokenPipe) Write(p []byte) (int, error) {
+	if b.written {
+		return 0, &net.OpError{Op: "write", Err: io.ErrClosedPipe}
+	}
+	b.written = true
+	return len(p), nil
+}
+
+func TestAFailedWriteKeepsTheRepliesThatAreOnTheirWay(t *testing.T) {
+	const writes = 10_000 // more than one call of Write takes
+	c, _ := send(t, writes, func(near net.Conn) net.Conn { return &brokenPipe{Conn: near} }, func(conn net.Conn) {
+		time.Sleep(time.Millisecond)
+		_, _ = io.WriteString(conn, "+OK\r\n+OK\r\n")
+	})
+	assert.Equal(t, lane.Broken, c.Outcome)
+	assert.Equal(t, 2, c.Answered)
+	assert.Less(t, c.Sent, writes)
 }

@@ -343,6 +343,14 @@ func TestCallsThatShareAPipelineKeepTheirTimeouts(t *testing.T) {
 			assertNoneFails(t, crowd(f, func() { f.net.SetServiceTime(f.addr(0), 3*time.Second/callers) }))
 		}, timeoutsOfASecond)
 	})
+	// The first call gets through in time, so New has no warning, and the others share one pipeline.
+	t.Run("suddenly slow", func(t *testing.T) {
+		underLoad(t, func(t *testing.T, f *fixture) {
+			assertNoneFails(t, crowd(f, func() {
+				time.AfterFunc(4*time.Millisecond, func() { f.net.SetServiceTime(f.addr(0), 3*time.Second/callers) })
+			}))
+		}, timeoutsOfASecond)
+	})
 	t.Run("frozen", func(t *testing.T) {
 		underLoad(t, func(t *testing.T, f *fixture) {
 			for _, c := range crowd(f, func() { require.NoError(t, f.cluster.Freeze(0)) }) {

@@ -140,7 +140,9 @@ func TestRealServersOnTLSStartNoStormInAFleet(t *testing.T) {
 func TestRealServersOnTLSAreDialledOnceInALongStall(t *testing.T) {
 	t.Parallel()
 	cluster := rig.Real(t, realcluster.Config{TLS: true})
-	f := newFixture(t, rig.Open, cluster, nil, rig.Unhurried, func(o *redis.ClusterOptions) { o.TLSConfig = cluster.TLSConfig() })
+	f := newFixture(t, rig.Open, cluster, nil, rig.Unhurried, func(o *redis.ClusterOptions) {
+		o.TLSConfig, o.DialTimeout = cluster.TLSConfig(), patiently
+	})
 	ops := readsOf(rig.KeysOn(cluster, 0, 1, "key"))
 	dials := func() int {
 		stats := f.Stats()

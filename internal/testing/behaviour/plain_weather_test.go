@@ -144,7 +144,6 @@ func TestALongStallCostsTheNodeOneUnfinishedHandshake(t *testing.T) {
 		f.setDistance(time.Millisecond)
 		f.do(ops...)
 		before := f.net.Dials(f.addr(0))
-		f.cluster.ResetCounts()
 		f.net.Stall(f.addr(0), 3*time.Second)
 		assertNoneFails(t, f.offerAt(20, 4*time.Second, time.Minute, ops))
 		assert.Equal(t, 1, f.net.Dials(f.addr(0))-before)
