@@ -3,7 +3,7 @@ package rig_test
 import (
 	"errors"
 	"testing"
-	"time"
+	"testing/synctest"
 
 	"github.com/redis/go-redis/v9"
 	"github.com/stretchr/testify/assert"
@@ -61,25 +61,33 @@ func TestOpenConnectionsAreCounted(t *testing.T) {
 	assert.Positive(t, conns.Dialled())
 }
 
+// The Client is cold, so the call itself starts the goroutines that wait for the frozen
+// node. On a warm one a timer may start them, and they then descend from nobody.
 func TestTheLibrarysGoroutinesAreCounted(t *testing.T) {
+	idle := func() bool { return rig.Goroutines() == 0 }
 	rig.EachWay(t, func(t *testing.T, way rig.Way) {
-		cluster, own := clustertest.Run(t, 3), rig.OwnGoroutines(t)
-		client := way.Cluster(t, cluster.Addrs(), nil)
-		keys := []string{"a", "b", "c"}
-		idle := func() bool { return rig.Goroutines() == 0 }
-		_, err := client.GetMany(t.Context(), keys)
-		require.NoError(t, err)
-		require.Eventually(t, idle, 10*time.Second, time.Millisecond)
+		rig.Bubble(t, func(t *testing.T) {
+			cluster, own := rig.Fake(t, 1), rig.OwnGoroutines(t)
+			client := way.On(t, cluster, nil)
+			require.True(t, rig.Eventually(idle))
 
-		require.NoError(t, errors.Join(cluster.Freeze(0), cluster.Freeze(1)))
-		done := make(chan error)
-		go func() {
-			_, err := client.DeleteMany(t.Context(), keys)
-			done <- err
-		}()
-		require.Eventually(t, func() bool { return rig.Goroutines() > 0 && own() > 0 }, 30*time.Second, time.Millisecond)
-		t.Run("another test", func(t *testing.T) { assert.Zero(t, rig.OwnGoroutines(t)()) })
-		require.NoError(t, errors.Join(cluster.Resume(0), cluster.Resume(1), <-done))
-		require.Eventually(t, idle, 10*time.Second, time.Millisecond)
+			require.NoError(t, cluster.Freeze(0))
+			done := make(chan error)
+			go func() {
+				_, err := client.DeleteMany(t.Context(), []string{"a"})
+				done <- err
+			}()
+			synctest.Wait()
+			assert.Positive(t, rig.Goroutines())
+			assert.Positive(t, own())
+			assert.Zero(t, rig.OwnGoroutines(anotherTest{t})())
+
+			require.NoError(t, errors.Join(cluster.Resume(0), <-done))
+			require.True(t, rig.Eventually(idle))
+		})
 	})
 }
+
+type anotherTest struct{ testing.TB }
+
+func (anotherTest) Name() string { return "another test" }
