@@ -5,62 +5,57 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strconv"
 	"sync"
 )
 
 // handshake is what go-redis sends on a new connection by default, a round trip for
-// each entry.
-var handshake = [][][]string{
-	{{"hello", "3"}},
-	{{"client", "maint_notifications", "on"}},
-	{{"client", "setinfo", "LIB-NAME", "go-redis"}, {"client", "setinfo", "LIB-VER", "9"}},
-}
+// each entry. One more asks for notifications, and the seed also for the slots. So the
+// reference connects when we do, and a stall cannot favour whichever is still connecting.
+var (
+	handshake = [][][]string{
+		{{"hello", "3"}},
+		{{"client", "setinfo", "LIB-NAME", "go-redis"}, {"client", "setinfo", "LIB-VER", "9"}},
+	}
+	notifications = [][]string{{"client", "maint_notifications", "on"}}
+	slotsRequest  = [][]string{notifications[0], {"cluster", "slots"}}
+)
 
 // A plain is the reference client. It has one connection to each node, writes
 // each command at once, and waits. It starts as any cluster client must: its
 // first call has it ask the seed for the slots, and a node is dialled when a call
-// needs it.
+// needs it. The commands that wait for a connection keep their order.
 type plain struct {
 	ctx    context.Context // ends when it is closed
 	cancel context.CancelFunc
 	value  []byte
 
-	discover   func()
-	discovered chan struct{}
+	seed       *plainConn
+	discovered gate
 	conns      [nodes]*plainConn
 }
 
 func newPlain(w *world) client {
-	p := &plain{value: w.cluster.padding, discovered: make(chan struct{})}
+	p := &plain{value: w.cluster.padding}
 	p.ctx, p.cancel = context.WithCancel(context.Background())
 	for node, addr := range w.cluster.addrs {
-		c := &plainConn{ready: make(chan struct{}), wake: make(chan struct{}, 1)}
-		c.connect = sync.OnceFunc(func() { go c.run(p.ctx, w, addr) })
+		c, last := &plainConn{wake: make(chan struct{}, 1)}, notifications
+		ready := c.ready.open
+		if node == w.seedNode {
+			last, ready = slotsRequest, func() { c.ready.open(); p.discovered.open() }
+		}
+		c.connect = sync.OnceFunc(func() { go c.run(p.ctx, w, addr, last, ready) })
 		p.conns[node] = c
 	}
-	p.discover = sync.OnceFunc(func() {
-		go func() {
-			seed, answered := p.conns[w.seedNode], make(chan error, 1)
-			seed.connect()
-			if await(p.ctx, seed.ready) == nil {
-				seed.send(appendCommand(nil, nil, "cluster", "slots"), 1, answered)
-				if await(p.ctx, answered) == nil {
-					close(p.discovered)
-				}
-			}
-		}()
-	})
+	p.seed = p.conns[w.seedNode]
 	return p
 }
 
 func (p *plain) close() { p.cancel() }
 
 func (p *plain) do(ctx context.Context, c call) error {
-	p.discover()
-	if err := await(ctx, p.discovered); err != nil {
-		return err
-	}
+	p.seed.connect()
 	answered, used := make(chan error, nodes), 0
 	for node, keys := range c.keys {
 		if keys == 0 {
@@ -76,17 +71,10 @@ func (p *plain) do(ctx context.Context, c call) error {
 			}
 		}
 		conn := p.conns[node]
-		select {
-		case <-conn.ready:
-			conn.send(request, keys, answered)
-		default:
+		p.discovered.pass(ctx, func() {
 			conn.connect()
-			go func() {
-				if await(ctx, conn.ready) == nil {
-					conn.send(request, keys, answered)
-				}
-			}()
-		}
+			conn.ready.pass(ctx, func() { conn.send(request, keys, answered) })
+		})
 	}
 	for range used {
 		select {
@@ -110,11 +98,43 @@ func await[T any](ctx context.Context, event <-chan T) error {
 	}
 }
 
+// A gate keeps the order of what waits for it. Goroutines that wait on a channel would
+// go on in an order of the scheduler's choosing.
+type gate struct {
+	mu      sync.Mutex
+	isOpen  bool
+	waiting []func()
+}
+
+// pass runs f as soon as g is open, unless ctx has ended by then.
+func (g *gate) pass(ctx context.Context, f func()) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.isOpen {
+		f()
+		return
+	}
+	g.waiting = append(g.waiting, func() {
+		if ctx.Err() == nil {
+			f()
+		}
+	})
+}
+
+func (g *gate) open() {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	for _, f := range g.waiting {
+		f()
+	}
+	g.isOpen, g.waiting = true, nil
+}
+
 // A plainConn is a connection with an unbounded buffer for writes. No scenario
 // breaks one, so it is never dialled again.
 type plainConn struct {
 	connect func()
-	ready   chan struct{} // closed after the handshake
+	ready   gate // opens after the handshake
 	wake    chan struct{}
 
 	mu      sync.Mutex
@@ -138,7 +158,7 @@ func (c *plainConn) send(request []byte, replies int, answered chan<- error) {
 }
 
 // run connects, and then writes until ctx ends.
-func (c *plainConn) run(ctx context.Context, w *world, addr string) {
+func (c *plainConn) run(ctx context.Context, w *world, addr string, last [][]string, ready func()) {
 	conn, err := w.net.Dial(ctx, "tcp", addr)
 	if err != nil {
 		return
@@ -147,7 +167,7 @@ func (c *plainConn) run(ctx context.Context, w *world, addr string) {
 	go c.read(bufio.NewReader(conn))
 	go func() {
 		answered := make(chan error, 1)
-		for _, commands := range handshake {
+		for _, commands := range append(slices.Clip(handshake), last) {
 			var request []byte
 			for _, command := range commands {
 				request = appendCommand(request, nil, command...)
@@ -157,7 +177,7 @@ func (c *plainConn) run(ctx context.Context, w *world, addr string) {
 				return
 			}
 		}
-		close(c.ready)
+		ready()
 	}()
 	var out []byte
 	for err == nil && await(ctx, c.wake) == nil {

@@ -76,7 +76,7 @@ func TestTheReferenceIsNoWorseThanItself(t *testing.T) {
 	}
 }
 
-func TestTheReferenceConnectsAsGoRedisDoes(t *testing.T) {
+func TestTheReferenceConnectsSoonerThanGoRedis(t *testing.T) {
 	s := fairWeather
 	s.load = 1e-9
 	rig.Bubble(t, func(t *testing.T) {
@@ -93,6 +93,6 @@ func TestTheReferenceConnectsAsGoRedisDoes(t *testing.T) {
 		reference := newPlain(w)
 		defer reference.close()
 		require.NoError(t, reference.do(t.Context(), call{keys: [nodes]int{1: 1}}))
-		assert.Equal(t, int(theirs/s.distance)-1, int(time.Since(start)/s.distance), "go-redis also asks for COMMAND")
+		assert.Equal(t, int(theirs/s.distance)-2, int(time.Since(start)/s.distance), "go-redis also asks for COMMAND, and for the slots by themselves")
 	})
 }

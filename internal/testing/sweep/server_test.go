@@ -46,21 +46,21 @@ type cluster struct {
 
 func startCluster(t *testing.T, valueSize int) *cluster {
 	c := &cluster{padding: make([]byte, valueSize)}
-	for range nodes {
+	for node := range nodes {
 		listener, err := c.network.Listen("")
 		require.NoError(t, err)
 		t.Cleanup(func() { _ = listener.Close() })
 		c.addrs = append(c.addrs, listener.Addr().String())
 		go func() {
 			for conn, err := listener.Accept(); err == nil; conn, err = listener.Accept() {
-				go c.serve(conn)
+				go c.serve(conn, node)
 			}
 		}()
 	}
 	return c
 }
 
-func (c *cluster) serve(conn net.Conn) {
+func (c *cluster) serve(conn net.Conn, node int) {
 	defer conn.Close()
 	var (
 		args [2][]byte
@@ -77,7 +77,7 @@ func (c *cluster) serve(conn net.Conn) {
 		return conn.Read(p)
 	}))
 	for readCommand(in, &args) == nil {
-		out = c.answer(out, args[0], args[1])
+		out = c.answer(out, node, args[0], args[1])
 	}
 }
 
@@ -85,7 +85,7 @@ type readerFunc func([]byte) (int, error)
 
 func (f readerFunc) Read(p []byte) (int, error) { return f(p) }
 
-func (c *cluster) answer(out, name, first []byte) []byte {
+func (c *cluster) answer(out []byte, self int, name, first []byte) []byte {
 	is := func(word []byte, want string) bool { return strings.EqualFold(string(word), want) }
 	switch {
 	case is(name, "get"):
@@ -97,6 +97,8 @@ func (c *cluster) answer(out, name, first []byte) []byte {
 		return append(out, "+PONG\r\n"...)
 	case is(name, "hello"):
 		return append(out, "%5\r\n+server\r\n+redis\r\n+version\r\n+7.2.0\r\n+proto\r\n:3\r\n+mode\r\n+cluster\r\n+role\r\n+master\r\n"...)
+	case is(name, "cluster") && is(first, "myid"):
+		return fmt.Appendf(out, "$40\r\n%040d\r\n", self+1)
 	case is(name, "cluster") && is(first, "slots"):
 		c.topologyRequests.Add(1)
 		out = fmt.Appendf(out, "*%d\r\n", nodes)
