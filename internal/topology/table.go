@@ -58,6 +58,8 @@ type Table struct {
 	oneSlot atomic.Bool
 	changed atomic.Pointer[chan struct{}]
 
+	lastWaiter atomic.Pointer[chan struct{}] // closed when the latest call to wait for the first load has gone on
+
 	refresher refresher
 	history   history
 
@@ -77,17 +79,26 @@ func New(source Source, cfg Config) *Table {
 	return t
 }
 
-// Await returns once the table has been loaded, and has an old one refreshed.
+// Await returns once the table has been loaded, and has an old one refreshed. Calls that
+// wait return in the order in which they came, so the most urgent are not sent last.
 func (t *Table) Await(ctx context.Context, now time.Time) error {
 	if t.loaded.Load() {
 		t.refresher.soonIfDue(now)
 		return nil
 	}
-	_, err := t.refresher.soon().wait(ctx)
-	if t.loaded.Load() {
-		return nil
+	gone := make(chan struct{})
+	defer close(gone)
+	ahead := t.lastWaiter.Swap(&gone)
+	if _, err := t.refresher.soon().wait(ctx); !t.loaded.Load() {
+		return err
 	}
-	return err
+	if ahead != nil {
+		select {
+		case <-*ahead:
+		case <-ctx.Done():
+		}
+	}
+	return nil
 }
 
 // Loaded reports whether the table has had its first layout.
