@@ -33,6 +33,7 @@ type call struct {
 	setbacks []setback // scratch space for settle
 
 	settings     callopt.Options
+	start        time.Time
 	deadline     time.Time       // the context's, or zero
 	tableChanged <-chan struct{} // closed if the table has changed since the backlogs were planned
 	bytesSent    int
@@ -70,6 +71,7 @@ func (c *call) prepare(start time.Time) error {
 	if err := c.client.awaitTable(c.ledger.ctx, start); err != nil {
 		return err
 	}
+	c.start = start
 	c.deadline, _ = c.ledger.ctx.Deadline()
 	c.settings = callopt.From(c.ledger.ctx)
 	c.tableChanged = c.client.table.Changed()
@@ -162,7 +164,7 @@ func (c *call) submit(k *chunk, groups []group, mayHedge bool) {
 	route, now := &c.planner.routes[k.route], time.Now()
 	k.OneOfSeveral = route.backlog.len > 0 || route.underWay > 1
 	k.Context, k.Deadline, k.Caller, k.Timed = c.ledger.ctx, c.deadline, c.caller, c.client.opts.Hooks.Exchange != nil
-	k.MaxSilence = c.settings.MaxSilence
+	k.Began, k.MaxSilence = c.start, c.settings.MaxSilence
 	if mayHedge {
 		c.client.hedger.watch(k, route.underWay, now)
 		c.caller.Limit(k.hedge.checkAt)

@@ -36,7 +36,6 @@ type conn struct {
 	dialer *Dialer
 
 	generation        uint64
-	roundTrip         time.Duration
 	madeAt, expiresAt time.Time
 
 	closeOnce                   sync.Once
@@ -45,13 +44,15 @@ type conn struct {
 
 // Transport implements [topology.Source].
 func (d *Dialer) Transport(addr string) lane.Transport {
-	return lane.Transport{Dial: func(ctx context.Context, connected func()) (lane.Conn, error) {
+	return lane.Transport{Dial: func(ctx context.Context, progress *lane.Progress) (lane.Conn, error) {
 		// The address of a single server may lead to its successor on the next dial, as
 		// behind a balancer or Sentinel. So a handshake that hangs there must not stop others.
-		if t := d.greeter.table.Load(); t == nil || t.Single() {
-			connected = func() {}
-		}
-		session, err := d.dial(ctx, addr, 0, connected)
+		t := d.greeter.table.Load()
+		sameServer := t != nil && !t.Single()
+		session, err := d.dial(ctx, addr, 0, observer{
+			connected: func() { progress.Connected.Store(sameServer) },
+			answered:  func() { progress.Answered.Store(true) },
+		})
 		if err != nil {
 			return nil, err
 		}
@@ -66,7 +67,7 @@ func newConn(s Session, addr string, dialer *Dialer) *conn {
 	socket, now := s.Socket, time.Now()
 	c := &conn{
 		socket: socket, addr: addr, dialer: dialer,
-		generation: s.Generation, roundTrip: s.roundTrip, madeAt: now, expiresAt: dialer.expiry(now),
+		generation: s.Generation, madeAt: now, expiresAt: dialer.expiry(now),
 	}
 	if addr := socket.RemoteAddr(); addr != nil {
 		c.peer = addr.String()
@@ -137,8 +138,6 @@ func (c *conn) Close() (err error) {
 }
 
 func (c *conn) Peer() string { return c.peer }
-
-func (c *conn) RoundTrip() time.Duration { return c.roundTrip }
 
 func (c *conn) Expired(usedAt, now time.Time) bool {
 	d := c.dialer

@@ -121,17 +121,15 @@ func (d *Dialer) loginTimeout() time.Duration { return max(d.readTimeout, defaul
 type Session struct {
 	Socket     net.Conn
 	Generation uint64 // of its credentials
-
-	roundTrip time.Duration // the quickest of its handshake
 }
 
 // DialRESP3 connects to addr, unless ctx ends or the Dialer is closed first.
 func (d *Dialer) DialRESP3(ctx context.Context, addr string) (Session, error) {
-	return d.dial(ctx, addr, 3, func() {})
+	return d.dial(ctx, addr, 3, observer{func() {}, func() {}})
 }
 
-// dial calls connected before the handshake. A protocol of 0 is that of the user's options.
-func (d *Dialer) dial(ctx context.Context, addr string, protocol int, connected func()) (Session, error) {
+// dial logs in to addr. A protocol of 0 is that of the user's options.
+func (d *Dialer) dial(ctx context.Context, addr string, protocol int, watch observer) (Session, error) {
 	table := d.greeter.table.Load()
 	var hostname string
 	if config := d.template.TLSConfig; table != nil && config != nil && config.ServerName == "" {
@@ -142,11 +140,11 @@ func (d *Dialer) dial(ctx context.Context, addr string, protocol int, connected 
 	// Whichever fitted last is tried first.
 	byHostname := hostname != "" && d.verifyHostnames.Load()
 	l := d.newLogin(addr, protocol, hostname, byHostname)
-	err := l.run(ctx, connected)
+	err := l.run(ctx, watch)
 	if _, misnamed := errors.AsType[x509.HostnameError](err); misnamed && hostname != "" {
 		d.verifyHostnames.Store(!byHostname)
 		l = d.newLogin(addr, protocol, hostname, !byHostname)
-		err = l.run(ctx, connected)
+		err = l.run(ctx, watch)
 	}
 
 	if err == nil && l.intro != nil {

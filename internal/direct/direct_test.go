@@ -47,7 +47,7 @@ func send(t *testing.T, writes int, wrap func(net.Conn) net.Conn, server func(ne
 	synctest.Test(t, func(*testing.T) {
 		near, far := net.Pipe()
 		dialer := newDialer(&redis.ClusterOptions{})
-		dial := func(context.Context, func()) (lane.Conn, error) {
+		dial := func(context.Context, *lane.Progress) (lane.Conn, error) {
 			return newConn(Session{Socket: wrap(near)}, "node:1", dialer), nil
 		}
 		go func() {

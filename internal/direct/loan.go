@@ -2,7 +2,6 @@ package direct
 
 import (
 	"bytes"
-	"cmp"
 	"context"
 	"net"
 	"sync/atomic"
@@ -20,12 +19,10 @@ type loan struct {
 	net.Conn
 	readTimeout time.Duration // 0 for none
 	giveUp      func()
+	answered    func()
 
 	lent  atomic.Bool
 	first atomic.Pointer[[]byte] // the first bytes that were read
-
-	askedAt  atomic.Pointer[time.Time] // of the write that has had no reply yet
-	quickest atomic.Int64              // the least time from a write to its reply; 0 before the first
 }
 
 // Read gives the whole handshake up if it times out. With a deadline, a callback
@@ -35,9 +32,8 @@ func (l *loan) Read(p []byte) (int, error) {
 		defer time.AfterFunc(l.readTimeout, l.giveUp).Stop()
 	}
 	n, err := l.Conn.Read(p)
-	if at := l.askedAt.Swap(nil); at != nil {
-		took := max(int64(time.Since(*at)), 1)
-		l.quickest.Store(min(took, cmp.Or(l.quickest.Load(), took)))
+	if n > 0 {
+		l.answered()
 	}
 	if l.first.Load() == nil {
 		l.first.Store(new(bytes.Clone(p[:n])))
@@ -47,7 +43,6 @@ func (l *loan) Read(p []byte) (int, error) {
 
 // Write looks for the server's reason if it has hung up before the first command.
 func (l *loan) Write(p []byte) (int, error) {
-	l.askedAt.Store(new(time.Now()))
 	n, err := l.Conn.Write(p)
 	if err != nil && l.first.Load() == nil {
 		_, _ = l.Read(make([]byte, 256))

@@ -32,8 +32,11 @@ type login struct {
 	intro   *introduction
 }
 
+// An observer is told when a login has connected, and when the server answers a part of it.
+type observer struct{ connected, answered func() }
+
 // run returns when the connection is ready, or has failed, taken too long or is no longer wanted.
-func (l *login) run(wanted context.Context, connected func()) error {
+func (l *login) run(wanted context.Context, watch observer) error {
 	ctx, cancel := context.WithCancel(l.dialer.ctx)
 	defer cancel()
 	defer context.AfterFunc(wanted, cancel)()
@@ -44,7 +47,7 @@ func (l *login) run(wanted context.Context, connected func()) error {
 	go func() {
 		err := lane.ErrPanic // it stands if the user's code ends this goroutine
 		defer func() { done <- err }()
-		err = lane.Protect(func() error { return l.connect(connected) })
+		err = lane.Protect(func() error { return l.connect(watch) })
 	}()
 	select {
 	case err := <-done:
@@ -56,7 +59,7 @@ func (l *login) run(wanted context.Context, connected func()) error {
 	return errLoginTimeout
 }
 
-func (l *login) connect(connected func()) (err error) {
+func (l *login) connect(watch observer) (err error) {
 	d, opts := l.dialer, &l.opts
 	if d.credentials != nil {
 		opts.CredentialsProvider, opts.CredentialsProviderContext = nil, nil
@@ -68,16 +71,15 @@ func (l *login) connect(connected func()) (err error) {
 	defer client.Close()
 	d.db.Store(int64(client.Options().DB))
 
-	socket, err := l.dial(client.Options(), connected)
+	socket, err := l.dial(client.Options(), watch.connected)
 	if err != nil {
 		return err
 	}
-	connected()
+	watch.connected()
 	l.session.Socket, l.keep = socket, context.AfterFunc(l.ctx, func() { _ = lane.Protect(socket.Close) })
 	passwords := watchPasswords(client.Options())
-	lent := &loan{Conn: socket, readTimeout: d.ReadTimeout(), giveUp: l.giveUp}
+	lent := &loan{Conn: socket, readTimeout: d.ReadTimeout(), giveUp: l.giveUp, answered: watch.answered}
 	l.intro, err = d.greeter.greet(opts.Addr, lent.through(l.ctx, client))
-	l.session.roundTrip = time.Duration(lent.quickest.Load())
 	if err == nil && d.readTimeout >= 0 { // go-redis may have left a deadline
 		_ = socket.SetDeadline(time.Time{})
 	}

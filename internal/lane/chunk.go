@@ -22,6 +22,7 @@ type Chunk struct {
 	Streamed     bool            // it is one of many that its call sends in turn
 	Background   bool            // no caller asked for it, so it does not prolong the probing of a silent node
 	Timed        bool            // BackAt is wanted
+	Began        time.Time       // when its call did
 	Deadline     time.Time       // zero for none
 	MaxSilence   time.Duration   // how long it waits without a byte from the node before it is TooQuiet; 0 for no limit
 	Context      context.Context // lends its values to a Sender's pipeline that carries only this chunk
@@ -45,7 +46,6 @@ type Chunk struct {
 	// Guarded by Node.mu.
 	queue      *queue // that holds it, or nil
 	prev, next *Chunk
-	tooLate    bool      // it is held until its caller gives up
 	pipeline   *Pipeline // that holds it, or nil
 	position   int       // among all the entries that its pipeline has had
 }
@@ -81,21 +81,18 @@ func (c *Chunk) timeLeft(now time.Time) time.Duration {
 	return c.Deadline.Sub(now)
 }
 
-// canWait reports whether the chunk can stay unsent for another tick and still do as
-// well as if it had been sent at once. silence is how long replies have been missing.
+// canWait reports whether the chunk should stay unsent for another tick, now that replies
+// have been missing for so long from a node with the given latency.
 //
-// A silence may mean that the node has become more distant, so the chunk keeps four
-// fifths of its budget for the round trip. A longer silence than that can only be a
-// stall, after which a few of the usual round trips are enough. A near node gets nothing
-// until its stall is over: that costs one round trip, and spares it a backlog.
+// A silence may mean that the node has become more distant, so a chunk keeps enough time for
+// any route, and a hasty one goes at once. But once a near node has been silent for longer
+// than a write's whole budget, that write is better off Failed than Unknown.
 func (c *Chunk) canWait(now time.Time, silence, latency time.Duration) bool {
-	need := c.budget() / 5 * 4
-	if silence >= need {
-		left := c.timeLeft(now)
-		return latency < tick || left > min(4*latency, need) || left <= latency/2 // In the last case it is too late to send.
-	}
-	return c.timeLeft(now)-tick > need
+	return c.timeLeft(now)-tick > max(probeInterval, 4*latency) || c.Writes && latency < tick && silence >= c.budget()
 }
+
+// fresh reports whether the chunk will have four fifths of its budget left after another tick.
+func (c *Chunk) fresh(now time.Time) bool { return c.timeLeft(now)-tick > c.budget()/5*4 }
 
 // giveBack returns the chunk to its call. Nothing may touch it afterwards.
 func (c *Chunk) giveBack(outcome Outcome, err error) {

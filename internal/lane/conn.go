@@ -72,6 +72,7 @@ func (c *conn) fill(l *lane, now time.Time) {
 			return
 		}
 		c.pending = append(c.pending, k.Request...)
+		l = c.pool.turn(l, now)
 	}
 }
 

@@ -3,7 +3,6 @@ package lane
 import (
 	"context"
 	"slices"
-	"sync/atomic"
 	"time"
 )
 
@@ -13,27 +12,39 @@ type dials struct {
 	underWay []*dial
 	count    int       // since the pool was made
 	beganAt  time.Time // of the latest
+	movedAt  time.Time // when one last began, or had a part of its handshake answered
 	failedAt time.Time // when one last failed
 	needless bool      // the latest was a probe of a node that had only stalled
 }
 
 // A dial is one attempt to add a connection.
 type dial struct {
-	start     time.Time
-	probe     bool // it is only to find out whether the node answers
-	cancel    context.CancelFunc
-	canceled  bool
-	connected atomic.Bool // the node's host has taken the connection, and the handshake is under way
+	start    time.Time
+	probe    bool // it is only to find out whether the node answers
+	cancel   context.CancelFunc
+	canceled bool
+	progress Progress
 }
 
 func (ds *dials) busy() bool { return len(ds.underWay) > 0 }
 
+// moved reports whether a handshake has had an answer since the last call. One that is
+// only slow, on a far or busy node, is then neither silence nor a reason for another.
+func (ds *dials) moved(now time.Time) (moved bool) {
+	for _, d := range ds.underWay {
+		if d.progress.Answered.Swap(false) {
+			moved, ds.movedAt = true, now
+		}
+	}
+	return moved
+}
+
 // mayBegin reports whether a dial could achieve what those under way will not. One whose
 // packets were lost hangs after the network is back, so one that is overdue is joined by
-// another. But a probe that has connected shows that the node has stalled, and will answer it.
+// another. But one that has connected shows that the node has stalled, and will answer it.
 func (ds *dials) mayBegin(now time.Time) bool {
-	overdue := now.Sub(ds.beganAt) >= probeInterval && len(ds.underWay) <= 2*keptConns
-	return !ds.busy() || overdue && !slices.ContainsFunc(ds.underWay, func(d *dial) bool { return d.probe && d.connected.Load() })
+	overdue := now.Sub(ds.movedAt) >= probeInterval && len(ds.underWay) <= 2*keptConns
+	return !ds.busy() || overdue && !slices.ContainsFunc(ds.underWay, func(d *dial) bool { return d.progress.Connected.Load() })
 }
 
 // probeDue reports whether it is time for a probe of connections that have been quiet since then.
@@ -46,6 +57,7 @@ func (ds *dials) begin(probe bool, now time.Time) (*dial, context.Context) {
 	ctx, cancel := context.WithCancel(context.Background())
 	d := &dial{start: now, probe: probe, cancel: cancel}
 	ds.underWay, ds.count, ds.beganAt, ds.needless = append(ds.underWay, d), ds.count+1, now, false
+	ds.movedAt = now
 	return d, ctx
 }
 

@@ -33,6 +33,9 @@ const (
 	// probeInterval leaves the rest of longSilence for a handshake.
 	probeInterval = longSilence * 7 / 10
 
+	// firstProbe is as late as that allows. A stall that ends before it costs the node no handshake.
+	firstProbe = longSilence - noticeable
+
 	// memory is how long trouble with a node is remembered when no call needs the node.
 	memory = 4 * longSilence
 

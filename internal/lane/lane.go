@@ -1,7 +1,6 @@
 package lane
 
 import (
-	"cmp"
 	"math"
 	"math/bits"
 	"time"
@@ -48,7 +47,7 @@ func (l *lane) push(c *Chunk, now time.Time) {
 }
 
 func (l *lane) holds(c *Chunk, now time.Time) bool {
-	return c.tooLate || !l.quietSince.IsZero() && c.canWait(now, now.Sub(l.quietSince), max(l.latency.usual, l.latency.last))
+	return !l.quietSince.IsZero() && c.canWait(now, now.Sub(l.quietSince), max(l.latency.usual, l.latency.last))
 }
 
 // hold notes since when replies are overdue, or zero if they are not, and queues the
@@ -78,16 +77,6 @@ func (l *lane) next(now time.Time) *Chunk {
 		return nil
 	}
 	return c
-}
-
-// triage prepares the chunks that have waited for the node's only connection. The most
-// urgent go first. Those with less than a round trip left would only delay the others.
-func (l *lane) triage(roundTrip time.Duration, now time.Time) {
-	l.queue.take(func(c *Chunk) bool { return c.timeLeft(now) < roundTrip }, func(c *Chunk) {
-		c.tooLate = true
-		l.held.push(c)
-	})
-	l.queue.sort(func(a, b *Chunk) int { return cmp.Compare(a.timeLeft(now), b.timeLeft(now)) })
 }
 
 // ceiling returns more than a server can get through in the lane's round trip. A burst of

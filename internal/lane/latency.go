@@ -46,12 +46,12 @@ func (l *latency) observe(sentAt time.Time, took time.Duration, alone bool) (c c
 	if !sentAt.Before(l.lastSentAt) { // One that was overtaken on another connection has nothing to be compared with.
 		c.rise, c.spacing = took-l.last, sentAt.Sub(l.lastSentAt)
 		switch first := !sentAt.Before(l.jumpedAt); {
-		case first && c.rise > max(2*l.rise, 2*l.jitter, l.last/8):
+		case first && c.rise > max(l.rise*5/2, 2*l.jitter, l.last/16):
 			c.jump, l.jumpedAt, l.half = true, sentAt.Add(took), c.rise
-		case !first && l.half > 4*l.jitter && c.rise > l.half*3/4 && c.rise > c.spacing:
+		case !first && l.half > 5*l.jitter && c.rise > l.half*3/4 && c.rise > c.spacing:
 			c.jump, l.jumpedAt, l.half = true, sentAt.Add(took), 0
 		default:
-			l.jitter = max(c.rise, l.jitter-l.jitter/64)
+			l.jitter = max(c.rise, l.jitter-l.jitter/32)
 		}
 		l.last, l.lastSentAt, l.rise = took, sentAt, max(c.rise, l.rise/2)
 	}

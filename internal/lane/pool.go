@@ -27,7 +27,7 @@ var (
 // large transfer is in the way of small calls, or those that it has are quiet.
 type pool struct {
 	node *Node
-	dial func(context.Context, func()) (Conn, error)
+	dial func(context.Context, *Progress) (Conn, error)
 
 	conns   []*conn
 	closing int // sockets that have left conns and are not closed yet
@@ -51,7 +51,7 @@ func (p *pool) pick(l *lane, now time.Time) *conn {
 			continue
 		case l.kind&bulk == 0 && best.inTheWay():
 			p.startSpareDial(now)
-			if p.dials.busy() && now.Sub(p.dials.beganAt) < noticeable && l.queue.head.canWait(now, 0, 0) {
+			if p.dials.busy() && now.Sub(p.dials.beganAt) < noticeable && l.queue.head.fresh(now) {
 				return nil
 			}
 		}
@@ -92,6 +92,18 @@ func (p *pool) best(k kind) (best *conn) {
 	return best
 }
 
+// turn returns the lane whose chunk goes next on a node's only connection: l, unless another
+// has one from a call that is clearly older. A backlog thus goes out in the order of the calls.
+func (p *pool) turn(l *lane, now time.Time) *lane {
+	for i := 0; len(p.conns) == 1 && l.queue.head != nil && i < len(p.node.lanes); i++ {
+		other := &p.node.lanes[i]
+		if other.queue.head != nil && l.queue.head.Began.Sub(other.queue.head.Began) > tick && other.next(now) != nil {
+			l = other
+		}
+	}
+	return l
+}
+
 // stuckWrites counts the connections that a node may be blocking. It can block writes
 // alone, and reads must then still find a connection.
 func (p *pool) stuckWrites() (count int) {
@@ -117,7 +129,7 @@ func (p *pool) carry(l *lane, now time.Time) {
 		return
 	}
 	if c := p.pick(l, now); c != nil {
-		c.fill(l, now)
+		c.fill(p.turn(l, now), now)
 		c.finishWrite()
 	}
 }
@@ -164,6 +176,9 @@ func (p *pool) maintain(now time.Time) bool {
 			c.needReader() // A caller that has written may be busy with another node.
 		}
 	}
+	if h := &p.node.health; p.dials.moved(now) && len(p.conns) == 0 && h.state() != refusing {
+		h.heard(time.Time{}, now)
+	}
 	return p.dials.busy()
 }
 
@@ -197,7 +212,7 @@ func (p *pool) startDial(probe bool, now time.Time) {
 		err := panicError(nil) // It stands if the user's code ends this goroutine.
 		defer func() { p.endDial(d, socket, err) }()
 		err = Protect(func() (err error) {
-			socket, err = p.dial(ctx, func() { d.connected.Store(true) })
+			socket, err = p.dial(ctx, &d.progress)
 			return err
 		})
 	}()
@@ -219,11 +234,6 @@ func (p *pool) endDial(d *dial, socket Conn, err error) {
 		c := newConn(p, socket, now)
 		p.conns, n.pipelines = append(p.conns, c), append(n.pipelines, &c.Pipeline)
 		p.trim()
-		if len(p.conns) == 1 {
-			for i := range n.lanes {
-				n.lanes[i].triage(socket.RoundTrip(), now)
-			}
-		}
 	}
 	if !failed || slices.ContainsFunc(p.conns, func(c *conn) bool { return !c.retired && c.flow != stuck }) {
 		return // No call fails with a dial while a connection may still serve it.

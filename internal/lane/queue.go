@@ -1,8 +1,6 @@
 package lane
 
-import "slices"
-
-// A queue is a list of unsent chunks, oldest first unless it has been sorted. Node.mu guards it.
+// A queue is a list of unsent chunks, oldest first. Node.mu guards it.
 type queue struct {
 	head, tail  *Chunk
 	items, cost int
@@ -14,11 +12,6 @@ func (q *queue) push(c *Chunk) {
 	for prev != nil && prev.QueuedAt.After(c.QueuedAt) {
 		prev = prev.prev
 	}
-	q.insert(c, prev)
-}
-
-// insert puts c behind prev, or first if prev is nil.
-func (q *queue) insert(c, prev *Chunk) {
 	c.queue, c.prev, c.next = q, prev, *q.after(prev)
 	*q.after(c.prev), *q.before(c.next) = c, c
 	q.items, q.cost = q.items+c.Items, q.cost+c.cost()
@@ -54,15 +47,6 @@ func (q *queue) take(condition func(*Chunk) bool, then func(*Chunk)) {
 			then(c)
 		}
 		c = next
-	}
-}
-
-func (q *queue) sort(compare func(a, b *Chunk) int) {
-	var all []*Chunk
-	q.take(always, func(c *Chunk) { all = append(all, c) })
-	slices.SortStableFunc(all, compare)
-	for _, c := range all {
-		q.insert(c, q.tail)
 	}
 }
 

@@ -2,17 +2,26 @@ package lane
 
 import (
 	"context"
+	"sync/atomic"
 	"time"
 )
 
 // A Transport is the way to one node. Exactly one of its fields is set.
 type Transport struct {
 	// Dial makes a connection that is ready for commands, and that the Node then owns.
-	// It gives up when ctx ends. It calls connected before the handshake, if another dial
-	// could only reach the same server.
-	Dial func(ctx context.Context, connected func()) (Conn, error)
+	// It gives up when ctx ends.
+	Dial func(ctx context.Context, progress *Progress) (Conn, error)
 
 	Sender Sender
+}
+
+// Progress is how a dial reports that it is getting somewhere.
+type Progress struct {
+	// Connected is set before the handshake, if another dial could only reach the same server.
+	Connected atomic.Bool
+
+	// Answered is set whenever the server answers a part of the handshake.
+	Answered atomic.Bool
 }
 
 // A Conn is a connection. One goroutine may read while another writes.
@@ -30,9 +39,6 @@ type Conn interface {
 
 	// Peer returns the remote address.
 	Peer() string
-
-	// RoundTrip returns the quickest round trip of the handshake.
-	RoundTrip() time.Duration
 
 	// Expired reports whether the connection, last used at usedAt, is too old for more work.
 	Expired(usedAt, now time.Time) bool

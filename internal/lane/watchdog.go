@@ -127,7 +127,7 @@ func (w *watchdog) look(elapsed time.Duration, now time.Time) bool {
 	if h.silence > w.patience(owed) {
 		h.become(silent, nil, now)
 	}
-	if h.silence >= probeInterval {
+	if h.silence >= firstProbe || h.silence >= probeInterval && h.state() != silent {
 		n.carrier.probe(h.since, true, now)
 	}
 	w.holdLanes(now)
@@ -179,7 +179,7 @@ func (w *watchdog) inspect(p *Pipeline, elapsed time.Duration, now time.Time) (m
 		}
 	case p.kinds != 0:
 		// Idle connections are asked first.
-		dial := s.quiet >= probeInterval || s.quiet >= 2*patience && w.blamesConnection(p)
+		dial := s.quiet >= firstProbe || s.quiet >= 2*patience && w.blamesConnection(p)
 		n.carrier.probe(s.movedAt, dial, now)
 	}
 	if p.items == 0 && (p.flow == stuck || p.flow == hogged && n.carrier.bypass(now)) {
@@ -192,8 +192,7 @@ func (w *watchdog) inspect(p *Pipeline, elapsed time.Duration, now time.Time) (m
 // node has stalled. A dial is then worth what it would cost a stalled node.
 func (w *watchdog) blamesConnection(p *Pipeline) bool {
 	blockedWrite := p.entries[p.first].kind&writes != 0 && p.kinds&^writes != 0
-	inSteadyUse := !p.watch.wasIdle && w.wantedAt.Sub(p.watch.movedAt) > tick
-	return blockedWrite || !inSteadyUse
+	return blockedWrite || p.watch.wasIdle
 }
 
 // bypass takes the small reads that wait behind a hog to another connection.

@@ -14,6 +14,9 @@ import (
 // answers, times the time that a chunk should take. That time is longer than with no
 // queue, so the node is never left idle. The limit needs no true measure of cost: if
 // replies are larger or commands slower than expected, the rate falls to match.
+//
+// A climb may be only a burst, in which a plain client would lose nothing. So the limit
+// errs on the high side until several chunks have had to be shed.
 type window struct {
 	load    int           // the cost on the wire
 	limit   int           // 0 for none
@@ -27,8 +30,8 @@ type window struct {
 	answeredAt      time.Time
 	service         time.Duration // of one chunk, at that rate
 
-	shedAt time.Time     // when a chunk was last shed
-	margin time.Duration // on top of need; it grows as more is shed, so a brief overload sheds no more than it must
+	shed   int       // chunks, since the last pause in shedding
+	shedAt time.Time // when one last was
 }
 
 // A sample describes a chunk that has been answered.
@@ -40,6 +43,9 @@ type sample struct {
 	waited       bool // it was sent while the queue was waiting for room
 }
 
+// sure is how many chunks must have been shed of late for an overload to count as lasting.
+const sure = 7
+
 // observe takes a sample. backlog is the cost that is in the lane's queue.
 func (w *window) observe(s sample, backlog int, now time.Time) {
 	// The clock is read before the lock is taken, so now can run backwards. A negative gap
@@ -47,61 +53,75 @@ func (w *window) observe(s sample, backlog int, now time.Time) {
 	if now.Before(w.answeredAt) {
 		now = w.answeredAt
 	}
-	b, gap := &w.baseline, now.Sub(w.answeredAt)
+	b, gap, shed := &w.baseline, now.Sub(w.answeredAt), w.shedLately(now)
 	w.answeredAt = now
-	if load := b.observe(s, w.limit > 0, now); load > 0 { // The limit was cut for nothing, so the earlier rate holds.
-		w.delivered, w.busy = float64(load), float64(s.took)
+	if b.observe(s, w.limit > 0, now) { // The rate was the limit's, not the node's.
+		w.delivered, w.busy = float64(s.load+s.cost), float64(s.took)
 	}
-	jitter := min(s.jitter, 2*b.target)
-	goal := b.base + jitter + b.target
+	queueing := s.took - b.base
 
 	// Lifting the limit sends all that is queued, so that must fit too.
-	if !s.waited && s.took <= goal-b.target/2 && w.load+backlog < w.limit && !w.shedding(now) {
-		w.limit, w.waiting, b.climb = 0, false, 0
+	if queueing <= b.target && w.load+backlog < w.limit && shed == 0 {
+		w.limit, b.climb = 0, 0
 	}
 	// A chunk that was sent before the limit took hold says nothing of those that follow.
-	if need := s.took + b.target/4; !s.stalled && (w.limit == 0 || s.waited && s.load <= 2*(w.limit+s.cost)) {
-		w.need = max(need, w.need-(w.need-need)/32)
+	if !s.stalled && (w.limit == 0 || s.waited && s.load <= 2*(w.limit+s.cost)) {
+		w.need = max(s.took, w.need-(w.need-s.took)/4)
 	}
-	if w.limit == 0 && (s.jump || s.took <= b.base+jitter) { // The node has not been at work all the time.
+	switch {
+	case w.limit == 0 && (s.jump || queueing == 0): // The node has not been at work all the time.
 		w.delivered, w.busy = 0, 0
 		return
+	case w.limit > 0 && (shed < sure || queueing < b.target/16): // After a quick reply, much of the gap was idle time.
+		gap = min(gap, queueing+w.service/2)
 	}
-	if b.beforeJump != 0 { // A stall says nothing of the rate.
-		return
+	w.observeRate(s.cost, gap)
+	if w.busy > 0 && (w.limit > 0 || b.overloaded(s)) {
+		w.setLimit(s, shed >= sure)
 	}
-	w.observeRate(s.cost, min(gap, 2*goal), goal)
-	if w.busy == 0 || w.limit == 0 && !b.overloaded(s, goal) {
-		return
-	}
-
-	rate := w.delivered / w.busy
-	w.service = time.Duration(float64(s.cost) / rate)
-	if w.limit == 0 {
-		w.need = goal + w.service
-	}
-	// Half of the callers' time costs them nothing, and allows for a base that is too low.
-	goal = max(goal, min(s.budget, longSilence)/2)
-	// The chunk that goes over the limit already allows for so much of the jitter.
-	w.limit = int(min(rate*float64(goal-min(jitter, w.service)), math.MaxInt32)) + 1
 }
 
 // observeRate forgets what is older than a few round trips and a few chunks.
-func (w *window) observeRate(cost int, gap, goal time.Duration) {
-	const chunks = 16
+func (w *window) observeRate(cost int, gap time.Duration) {
+	const chunks = 24
 	w.delivered, w.busy = w.delivered+float64(cost), w.busy+float64(gap)
-	if keep := max(2*float64(goal)/w.busy, chunks*float64(cost)/w.delivered); keep < 1 {
+	if keep := max(2*float64(w.baseline.base+w.baseline.target)/w.busy, chunks*float64(cost)/w.delivered); keep < 1 {
 		w.delivered, w.busy = w.delivered*keep, w.busy*keep
 	}
 }
 
-// shedding reports whether a chunk has been shed within the last few round trips.
-func (w *window) shedding(now time.Time) bool { return now.Sub(w.shedAt) < 2*w.need }
+// setLimit sets the limit by the rate, after a sample of an overload that is lasting or not.
+func (w *window) setLimit(s sample, lasting bool) {
+	b := &w.baseline
+	if !lasting { // The node has at least answered all that was ahead of this chunk while it waited.
+		w.delivered = max(w.delivered, w.busy*float64(s.load)/float64(s.took))
+	}
+	if w.limit == 0 {
+		w.need = min(b.base+b.target, s.budget)
+	}
+	rate := w.delivered / w.busy
+	w.service = time.Duration(float64(s.cost) / rate)
+
+	// The last chunk goes over the limit, and must still meet the goal.
+	goal := b.goal(s) - w.service*3/2 - min(s.jitter, w.service)
+	if !lasting {
+		goal += 2 * w.service
+	}
+	w.limit = int(min(rate*float64(max(goal, 0)), math.MaxInt32)) + 1
+}
+
+// shedLately returns how many chunks have been shed with no more than a few round trips between them.
+func (w *window) shedLately(now time.Time) int {
+	if now.Sub(w.shedAt) > 6*w.need {
+		w.shed = 0
+	}
+	return w.shed
+}
 
 // admit reports whether another chunk may go on the wire, if one is queued. ceiling
 // stands in for the limit while there is none.
 func (w *window) admit(queued bool, ceiling int, now time.Time) bool {
-	if b := &w.baseline; w.limit > 0 && w.load == 0 && !w.waiting && now.Sub(w.answeredAt) > 2*(b.base+b.target) {
+	if b := &w.baseline; w.limit > 0 && w.load == 0 && !w.waiting && now.Sub(w.answeredAt) > 4*(b.base+b.target) {
 		w.limit = 0 // The lane has been idle, so the node's queue is gone.
 	}
 	room := w.load < cmp.Or(w.limit, ceiling)
@@ -110,25 +130,17 @@ func (w *window) admit(queued bool, ceiling int, now time.Time) bool {
 }
 
 // sheds reports whether c, the head of the queue, must be shed, and counts it as shed if so.
-// That is when it has waited for room until it is unlikely to finish in time. The last
-// chunk is kept while it has any chance, since the node would otherwise have nothing to do.
+// That is when it has waited for room until it is unlikely to finish in time. The margin
+// grows as more is shed, so a brief overload sheds no more than it must. The last chunk
+// is kept while it has any chance, since the node would otherwise have nothing to do.
 func (w *window) sheds(c *Chunk, now time.Time) bool {
 	if !w.waiting {
 		return false
 	}
-	if !w.shedding(now) {
-		w.margin = 0
-	}
-	left, spare := c.timeLeft(now), max(c.budget()-w.need, 0)
-	if left >= w.need+min(w.margin, spare/4*3) || c.next == nil && left >= w.baseline.base {
+	left, margin := c.timeLeft(now), min(time.Duration(w.shedLately(now))*w.service/5, max(c.budget()-w.need, 0)/2)
+	if left >= w.need+margin || c.next == nil && left >= w.baseline.base {
 		return false
 	}
-	// Shedding starts only while replies flow. If they have stopped, the node has stalled or the
-	// route has grown longer, and neither is a queue.
-	if w.limit > 0 && !w.shedding(now) && now.Sub(w.answeredAt) > max(tick, 4*w.service) {
-		w.limit, w.waiting = 0, false
-		return false
-	}
-	w.shedAt, w.margin = now, w.margin+w.service/8
+	w.shed, w.shedAt = w.shed+1, now
 	return true
 }

@@ -66,7 +66,7 @@ func TestQueuedCallsShareAPipelineAndOneMayLeaveTheQueue(t *testing.T) {
 		})
 		// With New, a far node gets as many pipelines as the pool allows, and its default size depends on the machine.
 		f := newSingleFixture(t, way, server.addr, nil, func(o *redis.ClusterOptions) { o.PoolSize = 6 })
-		f.store("far")
+		f.store(map[rig.Way]string{rig.Open: "near", rig.New: "far"}[way]) // Open queues nothing for a far node until it is silent.
 		resume := server.freeze()
 		wait := putOneByOne(t.Context(), f, keysOf("key:", 40))
 		assert.Equal(t, []redisbatch.Status{redisbatch.Failed}, statuses(putAndLeave(t.Context(), f, "never")()))
