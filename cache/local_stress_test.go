@@ -171,7 +171,7 @@ func stressLocal(t *testing.T, w *world, rounds int, cut func(node int) error, l
 
 func TestLocalFollowsAFailover(t *testing.T) {
 	t.Parallel()
-	cluster := rig.Real(t, realcluster.Config{Replicas: 1, NodeTimeout: time.Second})
+	cluster := rig.Real(t, realcluster.Config{Replicas: 1})
 	w := newWorld(t, rig.Open, cluster)
 	c, writer := w.cache(withLocal, loading(nil)), w.cache()
 	put := func(value string) {
@@ -184,7 +184,7 @@ func TestLocalFollowsAFailover(t *testing.T) {
 	primary := cluster.NodeOf("k")
 	replica := cluster.ReplicaOf(primary)
 	require.NoError(t, cluster.Stop(primary))
-	require.NoError(t, cluster.AwaitPromotion(replica))
+	require.NoError(t, cluster.AwaitFailover(replica))
 	for _, value := range []string{"new", "newer"} {
 		put(value)
 		w.sees(c, "k", value)

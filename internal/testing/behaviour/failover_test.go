@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -39,14 +40,15 @@ func awaitReplicas(t *testing.T, cluster *realcluster.Cluster) {
 
 var sickenings = map[string]func(rig.Cluster, int) error{"frozen": rig.Cluster.Freeze, "killed": rig.Cluster.Stop}
 
-// awaitRecovery reads keys until a call succeeds, and returns how long that took.
-// No key may go missing meanwhile.
-func (f *fixture) awaitRecovery(keys []string) time.Duration {
+// awaitRecovery reads keys until a call succeeds, writes them once settle has
+// returned, and returns how long that took. No key may go missing meanwhile.
+func (f *fixture) awaitRecovery(keys []string, settle func()) time.Duration {
 	for start := time.Now(); ; time.Sleep(20 * time.Millisecond) {
 		results, err := f.GetMany(within(f.t, deadline), keys)
 		require.NotContains(f.t, statuses(results), redisbatch.NotFound)
 		if err == nil {
 			requireValues(f.t, keys, results)
+			settle()
 			_, err = f.PutMany(within(f.t, patiently), itemsOf(keys, 0))
 			require.NoError(f.t, err)
 			return time.Since(start)
@@ -71,7 +73,7 @@ func TestBatchesSucceedSoonAfterASickNodesSlotsGetANewOwner(t *testing.T) {
 							}
 						}
 					})
-					assert.Less(t, f.awaitRecovery(keys)-outage, 2*time.Second)
+					assert.Less(t, f.awaitRecovery(keys, func() {})-outage, 2*time.Second)
 				})
 			})
 		}
@@ -83,7 +85,7 @@ func TestBatchesSucceedAfterARealReplicaIsPromoted(t *testing.T) {
 	for name, sicken := range sickenings {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			cluster := rig.Real(t, realcluster.Config{Replicas: 1, NodeTimeout: time.Second})
+			cluster := rig.Real(t, realcluster.Config{Replicas: 1})
 			keys := keysOf("key:", 300)
 			var fixtures []*fixture
 			for _, way := range rig.Ways() {
@@ -93,8 +95,11 @@ func TestBatchesSucceedAfterARealReplicaIsPromoted(t *testing.T) {
 			}
 			awaitReplicas(t, cluster)
 			require.NoError(t, sicken(cluster, 0))
+			var failover sync.WaitGroup
+			defer failover.Wait()
+			failover.Go(func() { assert.NoError(t, cluster.AwaitFailover(cluster.ReplicaOf(0))) })
 			for _, f := range fixtures {
-				f.awaitRecovery(keys)
+				f.awaitRecovery(keys, failover.Wait)
 			}
 			replica := cluster.Admin(cluster.ReplicaOf(0))
 			assert.True(t, isPrimary(t.Context(), replica), replica.ClusterNodes(t.Context()).String())
@@ -106,16 +111,12 @@ func TestAFailedPrimaryWithoutAReplicaFailsOnlyItsOwnItems(t *testing.T) {
 	t.Parallel()
 	rig.EachWay(t, func(t *testing.T, way rig.Way) {
 		t.Parallel()
-		cluster := rig.Real(t, realcluster.Config{NodeTimeout: 500 * time.Millisecond})
+		cluster := rig.Real(t, realcluster.Config{})
 		warm := newFixture(t, way, cluster, nil)
 		sick, healthy := rig.KeysOn(cluster, 0, 20, "key:"), slices.Concat(rig.KeysOn(cluster, 1, 20, "key:"), rig.KeysOn(cluster, 2, 20, "key:"))
 		warm.store(healthy...)
 		require.NoError(t, cluster.Stop(0))
-		for node := 1; node < 3; node++ {
-			require.Eventually(t, func() bool {
-				return strings.Contains(cluster.Admin(node).ClusterNodes(t.Context()).Val(), "master,fail ")
-			}, patiently, 20*time.Millisecond)
-		}
+		require.NoError(t, cluster.AwaitFailure(0))
 
 		for _, f := range []*fixture{warm, newFixture(t, way, cluster, nil)} {
 			results, err := f.GetMany(t.Context(), slices.Concat(sick, healthy))

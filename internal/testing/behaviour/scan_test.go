@@ -276,11 +276,13 @@ func TestScanGoesOnAfterAFailover(t *testing.T) {
 	t.Parallel()
 	rig.EachWay(t, func(t *testing.T, way rig.Way) {
 		t.Parallel()
-		cluster := rig.Real(t, realcluster.Config{Replicas: 1, NodeTimeout: time.Second})
+		cluster := rig.Real(t, realcluster.Config{Replicas: 1})
 		f := newFixture(t, way, cluster, nil)
 		keys := keysOf("key:", 1500)
 		f.store(keys...)
 		awaitReplicas(t, cluster)
+		var failover sync.WaitGroup
+		defer failover.Wait()
 		requireScanned(t, keys, scanAll(f, redisbatch.ScanOptions{Count: 20}, func(page int) {
 			switch page {
 			case 3: // The primary lives on, as a replica.
@@ -288,6 +290,7 @@ func TestScanGoesOnAfterAFailover(t *testing.T) {
 				require.NoError(t, cluster.AwaitPromotion(cluster.ReplicaOf(0)))
 			case 10:
 				require.NoError(t, cluster.Stop(1))
+				failover.Go(func() { assert.NoError(t, cluster.AwaitFailover(cluster.ReplicaOf(1))) })
 			}
 		}))
 	})

@@ -22,11 +22,10 @@ import (
 
 // Config describes a cluster. The zero value is three primaries.
 type Config struct {
-	Primaries   int           // default 3
-	Replicas    int           // of each primary
-	NodeTimeout time.Duration // default 15 s, so a brief freeze is not a failure
-	TLS         bool          // for clients, the bus and replication; see TLSConfig
-	Args        []string      // further command-line arguments for every server
+	Primaries int      // default 3
+	Replicas  int      // of each primary
+	TLS       bool     // for clients, the bus and replication; see TLSConfig
+	Args      []string // further command-line arguments for every server
 }
 
 // Cluster is a running cluster. A node is named by its index in Addrs: first
@@ -59,11 +58,10 @@ type node struct {
 // That takes over two seconds, for which a new primary refuses commands. The
 // caller must call Close.
 func Start(config Config) (*Cluster, error) {
-	if config.Primaries < 0 || config.Replicas < 0 || config.NodeTimeout < 0 {
+	if config.Primaries < 0 || config.Replicas < 0 {
 		return nil, fmt.Errorf("negative setting in %+v", config)
 	}
 	config.Primaries = cmp.Or(config.Primaries, 3)
-	config.NodeTimeout = cmp.Or(config.NodeTimeout, 15*time.Second)
 	c := &Cluster{config: config, importers: map[int]int{}}
 	err := c.writeRecipe()
 	if err == nil {
@@ -88,7 +86,7 @@ func (c *Cluster) writeRecipe() (err error) {
 	c.recipe.args = slices.Clone(c.config.Args)
 	// With replica migration on, a primary that loses its last slot turns into a replica.
 	c.recipe.config += fmt.Sprintf("cluster-enabled yes\ncluster-node-timeout %d\n"+
-		"cluster-require-full-coverage no\ncluster-allow-replica-migration no\n", c.config.NodeTimeout.Milliseconds())
+		"cluster-require-full-coverage no\ncluster-allow-replica-migration no\n", nodeTimeout.Milliseconds())
 	return nil
 }
 

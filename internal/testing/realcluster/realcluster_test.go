@@ -20,7 +20,7 @@ func TestMain(m *testing.M) { rig.Main(m) }
 
 func TestReplicasServeAtOnceAndTakeOverAlsoWithTLS(t *testing.T) {
 	t.Parallel()
-	c := rig.Real(t, realcluster.Config{Replicas: 1, NodeTimeout: time.Second, TLS: true})
+	c := rig.Real(t, realcluster.Config{Replicas: 1, TLS: true})
 	rdb := rig.Client(t, c.Addrs(), func(o *redis.ClusterOptions) { o.TLSConfig, o.ReadOnly = c.TLSConfig(), true })
 	replica, err := rdb.SlaveForKey(t.Context(), "b")
 	require.NoError(t, err)
@@ -32,7 +32,7 @@ func TestReplicasServeAtOnceAndTakeOverAlsoWithTLS(t *testing.T) {
 	require.Eventually(t, func() bool { return promoted.DBSize(t.Context()).Val() == 1 }, 10*time.Second, time.Millisecond)
 
 	require.NoError(t, c.Stop(1))
-	require.NoError(t, c.AwaitPromotion(c.ReplicaOf(1)))
+	require.NoError(t, c.AwaitFailover(c.ReplicaOf(1)))
 	assert.Equal(t, c.ReplicaOf(1), c.NodeOf("b"))
 	assert.Equal(t, "v", promoted.Get(t.Context(), "b").Val())
 	assert.Equal(t, -1, c.CommandCount(1, "get"))
