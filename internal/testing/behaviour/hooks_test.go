@@ -13,7 +13,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/redisbatch/redisbatch"
-	"github.com/redisbatch/redisbatch/clustertest"
 	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
 
@@ -89,10 +88,10 @@ func TestHooksSeeRetriesAndAbandonedExchanges(t *testing.T) {
 }
 
 func TestAnExchangeNamesItsCommandAndPeer(t *testing.T) {
-	rig.EachWay(t, func(t *testing.T, way rig.Way) {
+	eachWayInBubble(t, func(t *testing.T, way rig.Way) {
 		var log exchangeLog
 		const name = "server.invalid:1"
-		server := startScripted(t, forwardTo(t, miniredis.RunT(t).Addr()))
+		server := startScripted(t, forwardTo(t, startMiniredis(t).addr))
 		f := newSingleFixture(t, way, name, &redisbatch.Options{Hooks: log.hooks()}, func(o *redis.ClusterOptions) {
 			o.Dialer = dialOnly(map[string]string{name: server.addr})
 		})
@@ -124,7 +123,7 @@ func TestNewReportsTheDatabaseOfAnExchange(t *testing.T) {
 
 func TestJoinedHooksAllRunAndKeepTheirContexts(t *testing.T) {
 	type mark string
-	rig.EachWay(t, func(t *testing.T, way rig.Way) {
+	eachWayInBubble(t, func(t *testing.T, way rig.Way) {
 		var events []string
 		named := func(name mark) redisbatch.Hooks {
 			note := func(ctx context.Context, event string) {
@@ -144,7 +143,7 @@ func TestJoinedHooksAllRunAndKeepTheirContexts(t *testing.T) {
 		hooks := []redisbatch.Hooks{named("a"), {}, careless, named("b")}
 		joined := redisbatch.JoinHooks(hooks...)
 		clear(hooks)
-		newFixture(t, way, clustertest.Run(t, 1), &redisbatch.Options{Hooks: joined}).do(redisbatch.Get("key"))
+		newFixture(t, way, rig.Fake(t, 1), &redisbatch.Options{Hooks: joined}).do(redisbatch.Get("key"))
 		assert.Equal(t, []string{"start a", "start b", "exchange a", "exchange b", "end b", "end a"}, events)
 	})
 	assert.Zero(t, redisbatch.JoinHooks(redisbatch.Hooks{}, redisbatch.Hooks{}), "a hook that nobody set still costs nothing")

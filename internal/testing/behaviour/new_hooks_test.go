@@ -27,26 +27,28 @@ func plainClient(addr string) *redis.Client {
 }
 
 func TestNewGivesHooksOrdinaryArgumentsToKeep(t *testing.T) {
-	f := newFixture(t, rig.New, clustertest.Run(t, 1), nil)
-	var kept [][]any
-	f.hookNodes(func(ctx context.Context, cmds []redis.Cmder, next redis.ProcessPipelineHook) error {
-		for _, cmd := range cmds {
-			assert.IsType(t, "", cmd.Args()[1])
-			assert.Contains(t, cmd.String(), fmt.Sprint(cmd.Args()[1]))
-			kept = append(kept, cmd.Args())
+	rig.Bubble(t, func(t *testing.T) {
+		f := newFixture(t, rig.New, rig.Fake(t, 1), nil)
+		var kept [][]any
+		f.hookNodes(func(ctx context.Context, cmds []redis.Cmder, next redis.ProcessPipelineHook) error {
+			for _, cmd := range cmds {
+				assert.IsType(t, "", cmd.Args()[1])
+				assert.Contains(t, cmd.String(), fmt.Sprint(cmd.Args()[1]))
+				kept = append(kept, cmd.Args())
+			}
+			return next(ctx, cmds)
+		})
+		keys := keysOf("key:", 20)
+		for _, key := range keys {
+			f.store(key)
 		}
-		return next(ctx, cmds)
-	})
-	keys := keysOf("key:", 20)
-	for _, key := range keys {
-		f.store(key)
-	}
-	f.requireHits(keys...)
+		f.requireHits(keys...)
 
-	require.Len(t, kept, 2*len(keys))
-	for i, key := range keys {
-		assert.Equal(t, []any{"set", key, string(valueOf(key))}, kept[i], "a later call has reused the slice or the bytes")
-	}
+		require.Len(t, kept, 2*len(keys))
+		for i, key := range keys {
+			assert.Equal(t, []any{"set", key, string(valueOf(key))}, kept[i], "a later call has reused the slice or the bytes")
+		}
+	})
 }
 
 func TestNewLetsAHookRewriteKeys(t *testing.T) {
@@ -212,21 +214,23 @@ func (l *limiter) Allow() error {
 }
 
 func TestNewDoesNotTakeALocalRefusalForADeadNode(t *testing.T) {
-	keys := keysOf("key:", sized(30_000, 10_000))
-	for _, refusal := range []error{errors.New("over the limit"), redis.ErrPoolExhausted, redis.ErrPoolTimeout} {
-		l := &limiter{err: refusal}
-		rdb := redis.NewClient(&redis.Options{Addr: startScripted(t, misses).addr, Limiter: l})
-		f := borrow(t, rdb, &redisbatch.Options{MaxAttempts: 1})
-		f.do(redisbatch.Get("warm"))
-		f.awaitIdle()
+	rig.Bubble(t, func(t *testing.T) {
+		keys := keysOf("key:", sized(30_000, 10_000))
+		for _, refusal := range []error{errors.New("over the limit"), redis.ErrPoolExhausted, redis.ErrPoolTimeout} {
+			l := &limiter{err: refusal}
+			rdb := redis.NewClient(&redis.Options{Addr: startScripted(t, misses).addr, Dialer: rig.Dial, Limiter: l})
+			f := borrow(t, rdb, &redisbatch.Options{MaxAttempts: 1})
+			f.do(redisbatch.Get("warm"))
+			f.awaitIdle()
 
-		l.refusals.Store(2)
-		_, err := f.GetMany(t.Context(), keys)
-		var batchErr *redisbatch.BatchError
-		require.ErrorAs(t, err, &batchErr)
-		assert.ErrorIs(t, err, refusal)
-		assert.LessOrEqual(t, batchErr.Failed, 2*1024)
-	}
+			l.refusals.Store(2)
+			_, err := f.GetMany(t.Context(), keys)
+			var batchErr *redisbatch.BatchError
+			require.ErrorAs(t, err, &batchErr)
+			assert.ErrorIs(t, err, refusal)
+			assert.LessOrEqual(t, batchErr.Failed, 2*1024)
+		}
+	})
 }
 
 func TestNewReportsAClosedNodeClientAsRetryable(t *testing.T) {

@@ -80,16 +80,18 @@ func runAgainOnError(ctx context.Context, cmds []redis.Cmder, next redis.Process
 }
 
 func TestNewRepeatsNoWriteWhenAHookRunsAFailedPipelineAgain(t *testing.T) {
-	cluster := clustertest.Run(t, 3)
-	f := newFaultyFixture(t, rig.New, cluster, nil)
-	f.hookNodes(runAgainOnError)
-	f.store("{t}warm")
-	cluster.ResetCounts()
-	f.net.CutAfterRead(f.addr(cluster.NodeOf("t")), len("+OK\r\n"))
+	rig.Bubble(t, func(t *testing.T) {
+		cluster := rig.Fake(t, 3)
+		f := newFaultyFixture(t, rig.New, cluster, nil)
+		f.hookNodes(runAgainOnError)
+		f.store("{t}warm")
+		cluster.ResetCounts()
+		f.net.CutAfterRead(f.addr(cluster.NodeOf("t")), len("+OK\r\n"))
 
-	results, _ := f.Do(t.Context(), []redisbatch.Op{redisbatch.PutIfAbsent("{t}a", nil, 0), redisbatch.PutIfAbsent("{t}b", nil, 0)})
-	assert.Equal(t, []redisbatch.Status{redisbatch.OK, redisbatch.Unknown}, statuses(results))
-	assert.Equal(t, 2, total(cluster.CommandCount, "set"))
+		results, _ := f.Do(t.Context(), []redisbatch.Op{redisbatch.PutIfAbsent("{t}a", nil, 0), redisbatch.PutIfAbsent("{t}b", nil, 0)})
+		assert.Equal(t, []redisbatch.Status{redisbatch.OK, redisbatch.Unknown}, statuses(results))
+		assert.Equal(t, 2, total(cluster.CommandCount, "set"))
+	})
 }
 
 // A stallingConn times out once, after a set number of bytes, and then goes on.
@@ -112,42 +114,44 @@ func (c stallingConn) Read(p []byte) (int, error) {
 }
 
 func TestNewLeavesNoReplyForALaterCallAfterATimeoutAtAnyByte(t *testing.T) {
-	var untilStall atomic.Int64
-	untilStall.Store(-1)
-	rdb := redis.NewClient(&redis.Options{
-		Addr: clustertest.Run(t, 1).Addrs()[0], Protocol: rig.Protocol(), PipelineReadBufferSize: 64,
-		Dialer: func(ctx context.Context, network, addr string) (net.Conn, error) {
-			conn, err := new(net.Dialer).DialContext(ctx, network, addr)
-			return stallingConn{conn, &untilStall}, err
-		},
-	})
-	f := borrow(t, rdb, &redisbatch.Options{MaxAttempts: 1})
-	values := map[string]string{"{t}short": "-secret\n", "{t}long": strings.Repeat("+secret\r\n", 10), "{t}next": "next"}
-	for key, value := range values {
-		f.do(redisbatch.Put(key, []byte(value), 0))
-	}
+	rig.Bubble(t, func(t *testing.T) {
+		var untilStall atomic.Int64
+		untilStall.Store(-1)
+		rdb := redis.NewClient(&redis.Options{
+			Addr: rig.Fake(t, 1).Addrs()[0], Protocol: rig.Protocol(), PipelineReadBufferSize: 64,
+			Dialer: func(ctx context.Context, network, addr string) (net.Conn, error) {
+				conn, err := rig.Dial(ctx, network, addr)
+				return stallingConn{conn, &untilStall}, err
+			},
+		})
+		f := borrow(t, rdb, &redisbatch.Options{MaxAttempts: 1})
+		values := map[string]string{"{t}short": "-secret\n", "{t}long": strings.Repeat("+secret\r\n", 10), "{t}next": "next"}
+		for key, value := range values {
+			f.do(redisbatch.Put(key, []byte(value), 0))
+		}
 
-	for _, steps := range [][]step{
-		{{name: "Get", key: "{t}short"}}, {{name: "Get", key: "{t}long"}},
-		{{name: "Get", key: "{t}short"}, {name: "Get", key: "{t}long"}},
-		{{name: "GetWithTTL", key: "{t}short"}, {name: "GetWithTTL", key: "{t}long"}},
-	} {
-		for offset := int64(0); ; offset++ {
-			untilStall.Store(offset)
-			results, err := f.Do(t.Context(), opsOf(steps))
-			stalled := untilStall.Swap(-1) < 0
-			if err != nil {
-				require.ErrorIs(t, err, os.ErrDeadlineExceeded)
-			}
-			for i, result := range results {
-				require.True(t, result.Status == redisbatch.Failed || string(result.Value) == values[steps[i].key])
-			}
-			require.Equal(t, "next", string(f.do(redisbatch.Get("{t}next"))[0].Value), "offset %d", offset)
-			if !stalled {
-				break
+		for _, steps := range [][]step{
+			{{name: "Get", key: "{t}short"}}, {{name: "Get", key: "{t}long"}},
+			{{name: "Get", key: "{t}short"}, {name: "Get", key: "{t}long"}},
+			{{name: "GetWithTTL", key: "{t}short"}, {name: "GetWithTTL", key: "{t}long"}},
+		} {
+			for offset := int64(0); ; offset++ {
+				untilStall.Store(offset)
+				results, err := f.Do(t.Context(), opsOf(steps))
+				stalled := untilStall.Swap(-1) < 0
+				if err != nil {
+					require.ErrorIs(t, err, os.ErrDeadlineExceeded)
+				}
+				for i, result := range results {
+					require.True(t, result.Status == redisbatch.Failed || string(result.Value) == values[steps[i].key])
+				}
+				require.Equal(t, "next", string(f.do(redisbatch.Get("{t}next"))[0].Value), "offset %d", offset)
+				if !stalled {
+					break
+				}
 			}
 		}
-	}
+	})
 }
 
 type unhashableError []string

@@ -14,7 +14,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/redisbatch/redisbatch"
-	"github.com/redisbatch/redisbatch/clustertest"
 	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
 
@@ -104,8 +103,8 @@ func TestAnErrorInOneElementOfAnMGETFailsThatKeyAlone(t *testing.T) {
 }
 
 func TestOneEndpointThatRefusesSeveralSlotsGetsThemApart(t *testing.T) {
-	rig.EachWay(t, func(t *testing.T, way rig.Way) {
-		cluster := clustertest.Run(t, 1)
+	eachWayInBubble(t, func(t *testing.T, way rig.Way) {
+		cluster := rig.Fake(t, 1)
 		f := newSingleFixture(t, way, startScripted(t, forwardTo(t, cluster.Addrs()[0])).addr, &redisbatch.Options{MaxAttempts: 1})
 		keys := slices.Concat(keysOf("key:", 100), keysOf("{t}", 100))
 		f.store(keys...)
