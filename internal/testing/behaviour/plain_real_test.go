@@ -169,7 +169,7 @@ func TestLargePutsLeaveNoMemoryBehind(t *testing.T) {
 		assertNoneFails(t, f.callers(atScale(24, 6), 1, patiently, func(caller int) []redisbatch.Op {
 			return []redisbatch.Op{redisbatch.Put(keys[caller%len(keys)], value, 0)}
 		}))
-		f.awaitIdle()
+		awaitNoGoroutines(t)
 		assert.Less(t, rig.LiveHeap()-before, size/2)
 	})
 }
