@@ -25,7 +25,6 @@ import (
 
 	"github.com/redisbatch/redisbatch"
 	"github.com/redisbatch/redisbatch/clustertest"
-	"github.com/redisbatch/redisbatch/internal/testing/faultnet"
 	"github.com/redisbatch/redisbatch/internal/testing/realcluster"
 	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
@@ -119,15 +118,8 @@ func valueOf(attributes []attribute.KeyValue, key attribute.Key) attribute.Value
 }
 
 func TestALargeCallIsOneSpanAndAFewPerNode(t *testing.T) {
-	rig.Each(t, func(t *testing.T, cluster rig.Cluster) {
-		// A read that is quiet for four round trips is sent again, in a span of its own.
-		// Far nodes put that beyond what a busy CPU can cause.
-		var network faultnet.Dialer
-		for _, addr := range cluster.Addrs() {
-			network.SetLatency(addr, 150*time.Millisecond)
-		}
-		rdb := rig.Client(t, cluster.Addrs(), func(o *redis.ClusterOptions) { o.Dialer = network.Dial })
-		o := observeClient(t, rdb, sdktrace.AlwaysSample())
+	rig.EachStill(t, func(t *testing.T, cluster rig.Cluster) {
+		o := observe(t, cluster, sdktrace.AlwaysSample())
 		keys, items := make([]string, 10_000), make([]redisbatch.Item, 4000)
 		for i := range keys {
 			keys[i] = fmt.Sprint("secret:", i)

@@ -21,7 +21,7 @@ import (
 )
 
 func TestScatteredKeysTakeOneExchangePerNode(t *testing.T) {
-	eachCluster(t, func(t *testing.T, way rig.Way, cluster rig.Cluster) {
+	eachStill(t, func(t *testing.T, way rig.Way, cluster rig.Cluster) {
 		var log exchangeLog
 		f := newFixture(t, way, cluster, &redisbatch.Options{Hooks: log.hooks()})
 		keys := keysOf("key:", 1000)
@@ -73,7 +73,7 @@ func TestRepeatedKeysEachGetAResult(t *testing.T) {
 }
 
 func TestReadsOfAKeyThatIsNotWrittenTravelTogether(t *testing.T) {
-	eachCluster(t, func(t *testing.T, way rig.Way, cluster rig.Cluster) {
+	eachStill(t, func(t *testing.T, way rig.Way, cluster rig.Cluster) {
 		var log exchangeLog
 		f := newFixture(t, way, cluster, &redisbatch.Options{Hooks: log.hooks()})
 		f.do(redisbatch.Get("{k}a"), redisbatch.Put("{k}b", nil, 0), redisbatch.Get("{k}a"), redisbatch.Get("{k}a"))
@@ -257,7 +257,8 @@ func TestEveryPutWritesItsTTLWithItsValue(t *testing.T) {
 }
 
 func TestASlotWithSeveralKeysTakesOneCommand(t *testing.T) {
-	each(t, func(t *testing.T, f *fixture) {
+	eachStill(t, func(t *testing.T, way rig.Way, cluster rig.Cluster) {
+		f := newFixture(t, way, cluster, nil)
 		keys := append(keysOf("{t}", 100), "lone")
 		f.store(keys...)
 		f.requireHits(keys...)
@@ -268,7 +269,7 @@ func TestASlotWithSeveralKeysTakesOneCommand(t *testing.T) {
 }
 
 func TestPipelinesKeepToTheirLimits(t *testing.T) {
-	eachCluster(t, func(t *testing.T, way rig.Way, cluster rig.Cluster) {
+	eachStill(t, func(t *testing.T, way rig.Way, cluster rig.Cluster) {
 		var log exchangeLog
 		f := newFixture(t, way, cluster, &redisbatch.Options{MaxKeysPerPipeline: 4, MaxBytesPerPipeline: 1000, Hooks: log.hooks()})
 		var ops []redisbatch.Op

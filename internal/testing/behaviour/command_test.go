@@ -224,7 +224,7 @@ func TestGetAndExpireSlidesOnlyAStringsTTL(t *testing.T) {
 const incrementScript = "return redis.call('incr', KEYS[1])"
 
 func TestACounterWhoseReplyIsCutIsUnknownAndCountsOnce(t *testing.T) {
-	eachCluster(t, func(t *testing.T, way rig.Way, cluster rig.Cluster) {
+	eachStill(t, func(t *testing.T, way rig.Way, cluster rig.Cluster) {
 		f := newFaultyFixture(t, way, cluster, &redisbatch.Options{MaxAttempts: 5}, func(o *redis.ClusterOptions) { o.MaxRetries = 3 })
 		addr := f.addr(cluster.NodeOf("t"))
 		for _, op := range []redisbatch.Op{
@@ -243,7 +243,7 @@ func TestACounterWhoseReplyIsCutIsUnknownAndCountsOnce(t *testing.T) {
 }
 
 func TestAReadOnlyCommandWhoseReplyIsCutIsSentAgain(t *testing.T) {
-	eachCluster(t, func(t *testing.T, way rig.Way, cluster rig.Cluster) {
+	eachStill(t, func(t *testing.T, way rig.Way, cluster rig.Cluster) {
 		f := newFaultyFixture(t, way, cluster, &redisbatch.Options{RetryBackoff: time.Millisecond})
 		addr := f.addr(cluster.NodeOf("t"))
 		for n, op := range []redisbatch.Op{redisbatch.Command("STRLEN", "t"), redisbatch.Exists("t"), redisbatch.Command("TOUCH", "t")} {

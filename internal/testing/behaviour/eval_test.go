@@ -82,8 +82,7 @@ func TestEvalRefusesKeysThatCannotRunTogether(t *testing.T) {
 }
 
 func TestEvalROIsARead(t *testing.T) {
-	t.Parallel()
-	eachCluster(t, func(t *testing.T, way rig.Way, cluster rig.Cluster) {
+	eachStill(t, func(t *testing.T, way rig.Way, cluster rig.Cluster) {
 		f := newFaultyFixture(t, way, cluster, nil)
 		skipWithoutEvalRO(t, f)
 		keys := []string{"{t}a", "{t}b"}

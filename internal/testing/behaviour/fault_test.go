@@ -152,7 +152,7 @@ func TestADeadNodeIsReportedAndUsedAgainOnceItIsBack(t *testing.T) {
 }
 
 func TestAWriteWhoseReplyIsLostIsUnknownAndRanOnce(t *testing.T) {
-	eachCluster(t, func(t *testing.T, way rig.Way, cluster rig.Cluster) {
+	eachStill(t, func(t *testing.T, way rig.Way, cluster rig.Cluster) {
 		f := newFaultyFixture(t, way, cluster, &redisbatch.Options{MaxAttempts: 5}, func(o *redis.ClusterOptions) { o.MaxRetries = 3 })
 		f.store("{t}warm")
 		cluster.ResetCounts()
@@ -172,8 +172,7 @@ func TestAWriteWhoseReplyIsLostIsUnknownAndRanOnce(t *testing.T) {
 }
 
 func TestStatusesAreTrueWhenALargeWriteIsCut(t *testing.T) {
-	t.Parallel()
-	eachCluster(t, func(t *testing.T, way rig.Way, cluster rig.Cluster) {
+	eachStill(t, func(t *testing.T, way rig.Way, cluster rig.Cluster) {
 		f := newFaultyFixture(t, way, cluster, &redisbatch.Options{MaxAttempts: 1})
 		for prefix, cut := range map[string]func(){
 			"request:": func() { f.net.CutAfterWrite(f.addr(0), 300_000) },

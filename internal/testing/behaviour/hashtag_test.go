@@ -103,8 +103,8 @@ func TestBadTagInputIsNamed(t *testing.T) {
 }
 
 func TestOneMinedTagPerPrimaryMakesOneMGETPerNode(t *testing.T) {
-	t.Parallel()
-	each(t, func(t *testing.T, f *fixture) {
+	eachStill(t, func(t *testing.T, way rig.Way, cluster rig.Cluster) {
+		f := newFixture(t, way, cluster, nil)
 		f.store("warm")
 		// The tag that would be found first changes hands, unseen by the Client.
 		require.NoError(t, f.cluster.MoveSlot(redisbatch.Slot("app:0"), (f.cluster.NodeOf("app:0")+1)%3))

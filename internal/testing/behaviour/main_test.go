@@ -98,6 +98,14 @@ func each(t *testing.T, test func(t *testing.T, f *fixture)) {
 	eachCluster(t, func(t *testing.T, way rig.Way, cluster rig.Cluster) { test(t, newFixture(t, way, cluster, nil)) })
 }
 
+// eachStill is eachCluster for a test that counts commands or exchanges, or that cuts
+// the next reply. See [rig.EachStill].
+func eachStill(t *testing.T, test func(t *testing.T, way rig.Way, cluster rig.Cluster)) {
+	rig.EachWay(t, func(t *testing.T, way rig.Way) {
+		rig.EachStill(t, func(t *testing.T, cluster rig.Cluster) { test(t, way, cluster) })
+	})
+}
+
 // sampled is each for a costly test: Open meets real servers, and New the in-process cluster.
 func sampled(t *testing.T, test func(t *testing.T, f *fixture)) {
 	rig.EachWay(t, func(t *testing.T, way rig.Way) {

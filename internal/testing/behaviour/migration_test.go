@@ -81,7 +81,7 @@ func TestANodeThatTheLayoutOmitsIsReachedByItsRedirect(t *testing.T) {
 }
 
 func TestOnlyAMovedSlotsItemsAreSentAgain(t *testing.T) {
-	eachCluster(t, func(t *testing.T, way rig.Way, cluster rig.Cluster) {
+	eachStill(t, func(t *testing.T, way rig.Way, cluster rig.Cluster) {
 		var log exchangeLog
 		f := newFixture(t, way, cluster, &redisbatch.Options{MaxAttempts: 1, Hooks: log.hooks()})
 		source := cluster.NodeOf("t")

@@ -67,23 +67,26 @@ func TestOpenTakesTheOptionsOfAClusterClient(t *testing.T) {
 }
 
 func TestOpenRunsOnConnectAndNamesItsConnections(t *testing.T) {
-	cluster := rig.SharedReal(t)
-	var conns *rig.Connections
-	var greeted atomic.Int32
-	f := newFixture(t, rig.Open, cluster, nil, watched(&conns), func(o *redis.ClusterOptions) {
-		o.ClientName = "batches"
-		o.OnConnect = func(ctx context.Context, conn *redis.Conn) error {
-			greeted.Add(1)
-			return conn.Echo(ctx, "hello").Err()
+	rig.Still(t, rig.SharedReal(t), func(t *testing.T, cluster rig.Cluster) {
+		var conns *rig.Connections
+		var greeted atomic.Int32
+		f := newFixture(t, rig.Open, cluster, nil, watched(&conns), func(o *redis.ClusterOptions) {
+			o.ClientName = "batches"
+			o.OnConnect = func(ctx context.Context, conn *redis.Conn) error {
+				greeted.Add(1)
+				return conn.Echo(ctx, "hello").Err()
+			}
+		})
+		for range 2 { // After the first, a connection's last command may be CLUSTER SLOTS.
+			f.store(keysOf("key:", 30)...)
+		}
+		assert.GreaterOrEqual(t, int(greeted.Load()), conns.Open())
+		for node := range 3 {
+			server := plainClient(f.addr(node))
+			assert.Regexp(t, `name=batches .*cmd=m?set`, server.ClientList(t.Context()).Val())
+			require.NoError(t, server.Close())
 		}
 	})
-	for range 2 { // After the first, a connection's last command may be CLUSTER SLOTS.
-		f.store(keysOf("key:", 30)...)
-	}
-	assert.GreaterOrEqual(t, int(greeted.Load()), conns.Open())
-	for node := range 3 {
-		assert.Regexp(t, `name=batches .*cmd=m?set`, cluster.Admin(node).ClientList(t.Context()).Val())
-	}
 }
 
 func TestOpenFailsItemsUnsentWhenTheHandshakeFails(t *testing.T) {

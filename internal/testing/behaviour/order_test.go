@@ -52,7 +52,7 @@ func TestAThousandWritesToOneKeyTakeOneRoundTrip(t *testing.T) {
 }
 
 func TestRepeatsTakeOneExchangeWithEachNode(t *testing.T) {
-	eachCluster(t, func(t *testing.T, way rig.Way, cluster rig.Cluster) {
+	eachStill(t, func(t *testing.T, way rig.Way, cluster rig.Cluster) {
 		var log exchangeLog
 		f := newFixture(t, way, cluster, &redisbatch.Options{Hooks: log.hooks()})
 		requireCounts(t, f.do(leaderboard("board", 1000)...))

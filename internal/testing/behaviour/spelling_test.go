@@ -137,21 +137,23 @@ func TestEverySpellingGivesTheSameAnswers(t *testing.T) {
 
 func TestTheKeysOfASlotShareOneTransaction(t *testing.T) {
 	rig.EachWay(t, func(t *testing.T, way rig.Way) {
-		f := newFixture(t, way, rig.SharedReal(t), nil)
-		keys := keysOf("{t}", 20)
-		var puts, gets []redisbatch.Op
-		for i, key := range keys {
-			puts, gets = append(puts, redisbatch.Put(key, valueOf(key), time.Duration(i)*time.Hour)), append(gets, redisbatch.GetWithTTL(key))
-		}
-		f.do(puts...)
-		f.do(gets...)
-		f.cluster.ResetCounts()
-		results := f.do(gets...)
-		requireValues(t, keys, results)
-		for i, result := range results {
-			assert.EqualValues(t, i, result.TTL.Round(time.Hour).Hours())
-		}
-		assert.Equal(t, 1, total(f.cluster.CommandCount, "exec"))
+		rig.Still(t, rig.SharedReal(t), func(t *testing.T, cluster rig.Cluster) {
+			f := newFixture(t, way, cluster, nil)
+			keys := keysOf("{t}", 20)
+			var puts, gets []redisbatch.Op
+			for i, key := range keys {
+				puts, gets = append(puts, redisbatch.Put(key, valueOf(key), time.Duration(i)*time.Hour)), append(gets, redisbatch.GetWithTTL(key))
+			}
+			f.do(puts...)
+			f.do(gets...)
+			f.cluster.ResetCounts()
+			results := f.do(gets...)
+			requireValues(t, keys, results)
+			for i, result := range results {
+				assert.EqualValues(t, i, result.TTL.Round(time.Hour).Hours())
+			}
+			assert.Equal(t, 1, total(f.cluster.CommandCount, "exec"))
+		})
 	})
 }
 

@@ -29,6 +29,8 @@ func clusterOptions(addrs []string, tweak []func(*redis.ClusterOptions)) *redis.
 		// go-redis holds a lock during that part of its handshake. If a second
 		// connection waits for it, the bubble's clock stops and the reply never comes.
 		options.MaintNotificationsConfig = &maintnotifications.Config{Mode: maintnotifications.ModeDisabled}
+	} else if still.Load() {
+		options.Dialer = dialStill
 	}
 	for _, f := range tweak {
 		f(options)

@@ -37,11 +37,19 @@ func Bubble(t *testing.T, f func(t *testing.T)) {
 	if _, usesServer := serverUsers.Load(topLevel(t)); !usesServer && os.Getenv("REDISBATCH_REAL_ONLY") != "" {
 		t.Skip("REDISBATCH_REAL_ONLY is set")
 	}
+	defer memory.Store(nil)
+	inVirtualTime(t, func(t *testing.T) {
+		memory.Store(new(clustertest.Network))
+		f(t)
+	})
+}
+
+// inVirtualTime is Bubble without the network.
+func inVirtualTime(t *testing.T, f func(t *testing.T)) {
+	t.Helper()
 	t.Setenv("REDISBATCH_BUBBLE", t.Name()) // panics in a parallel test
 	forgetGoRedisTimers()
 	defer forgetGoRedisTimers()
-	memory.Store(new(clustertest.Network))
-	defer memory.Store(nil)
 	defer func() {
 		if problem := recover(); problem != nil {
 			stacks := make([]byte, 64<<10)

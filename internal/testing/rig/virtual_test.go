@@ -55,3 +55,12 @@ func TestGoRedisCanWaitForAConnectionInOneBubbleAfterAnother(t *testing.T) {
 		})
 	}
 }
+
+func TestAStillClockDoesNotMoveWhileAServerTakesItsTime(t *testing.T) {
+	rig.EachStill(t, func(t *testing.T, c rig.Cluster) {
+		rdb, start := rig.Client(t, c.Addrs()), time.Now()
+		require.ErrorIs(t, rdb.Do(t.Context(), "blpop", "key", 0.02).Err(), redis.Nil)
+		require.NoError(t, c.MoveSlot(redisbatch.Slot("key"), (c.NodeOf("key")+1)%3))
+		assert.Zero(t, time.Since(start))
+	})
+}
