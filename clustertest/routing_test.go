@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/redisbatch/redisbatch/clustertest"
 	"github.com/redisbatch/redisbatch/internal/testing/keyslot"
 	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
@@ -128,20 +129,29 @@ func TestABlockedCommandWakesForDataATimeoutOrAMove(t *testing.T) {
 	rig.Each(t, func(t *testing.T, c rig.Cluster) {
 		blocked, writer := dial(t, c, source), dial(t, c, source)
 		blocked.expect("BLPOP b 0.01", "nil")
+		// Silence alone may only mean that the node has yet to read the command.
+		block := func(command string) {
+			c.ResetCounts()
+			blocked.send(command)
+			require.True(t, rig.Eventually(func() bool {
+				if _, fake := c.(*clustertest.Cluster); fake {
+					return c.CommandCount(source, strings.Fields(command)[0]) == 1
+				}
+				return strings.Contains(writer.do("INFO clients"), "\nblocked_clients:1\r")
+			}))
+			blocked.expectSilence()
+		}
 
-		blocked.send("BLPOP b 0")
-		blocked.expectSilence()
+		block("BLPOP b 0")
 		writer.expect("RPUSH b v", ":1")
 		assert.Equal(t, "[b v]", blocked.reply())
 
 		writer.expect("XADD {b}s 1-1 f old", "1-1")
-		blocked.send("XREAD BLOCK 0 STREAMS {b}s $")
-		blocked.expectSilence()
+		block("XREAD BLOCK 0 STREAMS {b}s $")
 		writer.expect("XADD {b}s 2-1 f new", "2-1")
 		assert.Contains(t, blocked.reply(), "{b}s [[2-1 [f new]]]")
 
-		blocked.send("BLPOP b 0")
-		blocked.expectSilence()
+		block("BLPOP b 0")
 		require.NoError(t, c.MoveSlot(slotB, target))
 		assert.Equal(t, redirect(c, "MOVED", "b", target), blocked.reply())
 	})
