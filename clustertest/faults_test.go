@@ -13,22 +13,30 @@ import (
 	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
 
+// This is not parallel. A server that another test starts holds a copy of every socket
+// between its fork and its exec, which would keep the stopped node's listener open.
 func TestAStoppedNodeRefusesConnectionsUntilRestarted(t *testing.T) {
-	t.Parallel()
-	rig.Each(t, func(t *testing.T, c rig.Cluster) {
-		before, w := c.Addrs(), dial(t, c, source)
-		require.NoError(t, c.Stop(source))
-		_, err := w.r.ReadByte()
-		require.Error(t, err)
-		_, err = net.Dial("tcp", before[source])
-		require.ErrorContains(t, err, "refused")
-		assert.ErrorContains(t, c.Freeze(source), "stopped")
-		dial(t, c, 2).expect("SET a v", "+OK")
+	checkStopAndRestart(t, rig.Fake(t, 3))
+}
 
-		require.NoError(t, c.Restart(source))
-		assert.Equal(t, before, c.Addrs())
-		dial(t, c, source).expect("SET b v", "+OK")
-	})
+func TestAStoppedRealNodeRefusesConnectionsUntilRestarted(t *testing.T) {
+	t.Parallel()
+	checkStopAndRestart(t, rig.SharedReal(t))
+}
+
+func checkStopAndRestart(t *testing.T, c rig.Cluster) {
+	before, w := c.Addrs(), dial(t, c, source)
+	require.NoError(t, c.Stop(source))
+	_, err := w.r.ReadByte()
+	require.Error(t, err)
+	_, err = net.Dial("tcp", before[source])
+	require.ErrorContains(t, err, "refused")
+	assert.ErrorContains(t, c.Freeze(source), "stopped")
+	dial(t, c, 2).expect("SET a v", "+OK")
+
+	require.NoError(t, c.Restart(source))
+	assert.Equal(t, before, c.Addrs())
+	dial(t, c, source).expect("SET b v", "+OK")
 }
 
 func TestAFrozenNodeRunsWhatItReceivedOnResume(t *testing.T) {
