@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"net"
-	"os"
 	"os/exec"
 	"reflect"
 	"runtime"
@@ -410,30 +409,9 @@ func errorText(errs []error) string {
 	return errors.Join(errs...).Error()
 }
 
-// inOwnProcess runs test in a new process that runs no test but t.
-func inOwnProcess(t *testing.T, test func(*testing.T)) {
-	t.Helper()
-	const isChild = "REDISBATCH_OWN_PROCESS"
-	if os.Getenv(isChild) != "" {
-		test(t)
-		return
-	}
-	child := exec.CommandContext(t.Context(), os.Args[0], "-test.v", "-test.run=^"+t.Name()+"$")
-	child.Env = append(os.Environ(), isChild+"=1")
-	output, err := child.CombinedOutput()
-	t.Logf("%s", output)
-	require.NoError(t, err)
-	if strings.Contains(string(output), "--- SKIP") {
-		t.SkipNow()
-	}
-	require.Contains(t, string(output), "--- PASS")
-}
-
-// It measures the whole heap, where an earlier test's timers can hold its Clients
-// for seconds and let go of them between two readings.
 func TestLocalKeepsTheHeapWithinTwiceMaxBytes(t *testing.T) {
 	t.Parallel()
-	inOwnProcess(t, testLocalHeap)
+	rig.InOwnProcess(t, testLocalHeap)
 }
 
 func testLocalHeap(t *testing.T) {

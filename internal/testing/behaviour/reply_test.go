@@ -173,10 +173,15 @@ func TestAStatusIsLoggedByName(t *testing.T) {
 	assert.JSONEq(t, `{"NotFound": "Unknown"}`, string(text))
 }
 
-// The servers are real because the in-process cluster's heap would count.
 func TestAKeptValueHoldsLittleElseAlive(t *testing.T) {
+	t.Parallel()
+	rig.InOwnProcess(t, testKeptValues)
+}
+
+// The server is real because the in-process cluster's heap would count.
+func testKeptValues(t *testing.T) {
 	const calls, batch = 100, 200
-	f := newFixture(t, rig.Open, rig.SharedReal(t), nil)
+	f := newSingleFixture(t, rig.Open, startStandalone(t).Addr(), nil)
 	for _, size := range []int{1, 64, 128, 512} {
 		var puts, gets []redisbatch.Op
 		for i, key := range keysOf("{t}", batch) { // every other value is of another size
