@@ -22,27 +22,29 @@ func TestAllocationsStayWithinTheirBudgets(t *testing.T) {
 	keys, tags := keysOf("key:", 1000), keysOf("{t}", 1000)
 	items := itemsOf(keys, time.Hour)
 	rig.EachWay(t, func(t *testing.T, way rig.Way) {
-		f := newFixture(t, way, rig.SharedReal(t), nil)
-		f.store(slices.Concat(keys, tags)...)
-		awaitNoGoroutines(t)
-		for _, c := range []struct {
-			name   string
-			call   func() ([]redisbatch.Result, error)
-			budget map[rig.Way]float64 // for one call
-		}{
-			{"get 1,000", func() ([]redisbatch.Result, error) { return f.GetMany(t.Context(), keys) }, map[rig.Way]float64{rig.Open: 100, rig.New: 3500}},
-			{"get 1,000 in one slot", func() ([]redisbatch.Result, error) { return f.GetMany(t.Context(), tags) }, map[rig.Way]float64{rig.Open: 100, rig.New: 3500}},
-			{"get 10", func() ([]redisbatch.Result, error) { return f.GetMany(t.Context(), keys[:10]) }, map[rig.Way]float64{rig.Open: 20, rig.New: 130}},
-			{"put 1,000", func() ([]redisbatch.Result, error) { return f.PutMany(t.Context(), items) }, map[rig.Way]float64{rig.Open: 100, rig.New: 3500}},
-		} {
-			allocations := testing.AllocsPerRun(20, func() {
-				if _, err := c.call(); err != nil {
-					t.Fatal(err)
-				}
-			})
-			t.Logf("%s: %.0f allocations", c.name, allocations)
-			assert.Less(t, allocations, c.budget[way], c.name)
-		}
+		rig.Still(t, rig.SharedReal(t), func(t *testing.T, cluster rig.Cluster) {
+			f := newFixture(t, way, cluster, nil)
+			f.store(slices.Concat(keys, tags)...)
+			awaitNoGoroutines(t)
+			for _, c := range []struct {
+				name   string
+				call   func() ([]redisbatch.Result, error)
+				budget map[rig.Way]float64 // for one call
+			}{
+				{"get 1,000", func() ([]redisbatch.Result, error) { return f.GetMany(t.Context(), keys) }, map[rig.Way]float64{rig.Open: 100, rig.New: 3500}},
+				{"get 1,000 in one slot", func() ([]redisbatch.Result, error) { return f.GetMany(t.Context(), tags) }, map[rig.Way]float64{rig.Open: 100, rig.New: 3500}},
+				{"get 10", func() ([]redisbatch.Result, error) { return f.GetMany(t.Context(), keys[:10]) }, map[rig.Way]float64{rig.Open: 20, rig.New: 130}},
+				{"put 1,000", func() ([]redisbatch.Result, error) { return f.PutMany(t.Context(), items) }, map[rig.Way]float64{rig.Open: 100, rig.New: 3500}},
+			} {
+				allocations := testing.AllocsPerRun(20, func() {
+					if _, err := c.call(); err != nil {
+						t.Fatal(err)
+					}
+				})
+				t.Logf("%s: %.0f allocations", c.name, allocations)
+				assert.Less(t, allocations, c.budget[way], c.name)
+			}
+		})
 	})
 }
 
