@@ -57,7 +57,8 @@ type Options struct {
 	MaxParallelism int
 
 	// MaxKeysPerPipeline bounds the keys in one pipeline to one node. A larger batch
-	// is sent as several. The default is 1,024.
+	// is sent as several. To keep the ops on one key together, a pipeline may hold four
+	// times as many ops, and four times MaxBytesPerPipeline. The default is 1,024.
 	MaxKeysPerPipeline int
 
 	// MaxBytesPerPipeline bounds the bytes of keys and values in one pipeline: those

@@ -1,6 +1,7 @@
 package redisbatch
 
 import (
+	"math"
 	"math/bits"
 
 	"github.com/redisbatch/redisbatch/internal/topology"
@@ -147,27 +148,25 @@ type group struct {
 
 // cut takes one pipeline's worth from the backlog of route r for k, and counts k as
 // under way. It returns the commands to encode, which are good until the next cut.
-// Items of one kind and slot become one command if their kind has one. A sequence is
-// split only if it does not fit an empty chunk.
+// Items of one kind and slot become one command if their kind has one.
+//
+// The parts of a sequence cannot be under way at once. So one that starts in k may make it
+// as large as a whole burst, and then takes no more round trips than distinct keys would.
 func (p *planner) cut(r int, k *chunk) []group {
 	route, opts := &p.routes[r], p.opts
 	l, most := p.ledger, opts.MaxKeysPerPipeline
-	if l.successors == nil {
-		most = min(most, route.backlog.len)
-	}
 	if k.Streamed = route.streaming; k.Streamed {
 		most = min(most, route.node.StreamShare())
 	}
 	p.begin(r, k, min(most, route.backlog.len))
 	var attempts, resends uint8
 	for taken := 0; taken < most && route.backlog.len > 0; {
-		ops, bytes, whole := 1, int(l.items[route.backlog.head].size), true
-		room := opts.MaxBytesPerPipeline - k.bytes - k.ReplyBytes
-		if l.successor(route.backlog.head) != 0 {
-			ops, bytes, whole = p.measure(route, most-taken, room)
-		}
-		if taken > 0 && (!whole || bytes+route.replySize > room) {
+		ops, bytes, used := 1, int(l.items[route.backlog.head].size), k.bytes+k.ReplyBytes
+		if taken > 0 && used+bytes+route.replySize > opts.MaxBytesPerPipeline {
 			break
+		}
+		if l.successor(route.backlog.head) != 0 {
+			ops, bytes = p.measure(route, burst(most)-taken, burst(opts.MaxBytesPerPipeline)-used)
 		}
 		taken, k.bytes, k.ReplyBytes = taken+ops, k.bytes+bytes, k.ReplyBytes+ops*route.replySize
 		for i := l.pop(&route.backlog); ops > 0; i, ops = l.successor(i), ops-1 {
@@ -181,6 +180,9 @@ func (p *planner) cut(r int, k *chunk) []group {
 	k.attempt, k.Pinned = int(attempts)+1, resends >= maxResends
 	return p.groups
 }
+
+// burst returns what a limit on one chunk comes to for a burst of them.
+func burst(limit int) int { return min(limit, math.MaxInt/burstWindow) * burstWindow }
 
 // duplicate is cut for a twin of k, which takes the same items to n.
 func (p *planner) duplicate(k, twin *chunk, n *topology.Node, as role) []group {
@@ -203,9 +205,8 @@ func (p *planner) begin(r int, k *chunk, items int) {
 }
 
 // measure returns how many ops of the first sequence in the backlog of route go in a
-// chunk that has room for so many items and bytes, and their bytes. It is one op at
-// least. whole is false if more of them would go in a chunk with more room.
-func (p *planner) measure(route *route, items, room int) (ops, bytes int, whole bool) {
+// chunk that has room for so many items and bytes, and their bytes. It is one op at least.
+func (p *planner) measure(route *route, items, room int) (ops, bytes int) {
 	l := p.ledger
 	first := &l.items[route.backlog.head]
 	ops, bytes = 1, int(first.size)
@@ -213,16 +214,13 @@ func (p *planner) measure(route *route, items, room int) (ops, bytes int, whole 
 		item := &l.items[i]
 		// Only an op that was itself told ASK may go to the target of a migration. Any
 		// other might make a second copy of a key that is still on the source.
-		if first.asking && !item.asking {
+		if first.asking && !item.asking || ops == items || bytes+int(item.size)+(ops+1)*route.replySize > room {
 			break
-		}
-		if ops == items || bytes+int(item.size)+(ops+1)*route.replySize > room {
-			return ops, bytes, false
 		}
 		item.asking = first.asking
 		ops, bytes = ops+1, bytes+int(item.size)
 	}
-	return ops, bytes, true
+	return ops, bytes
 }
 
 // groupOf returns the members of the command that item joins, which may be a new one.

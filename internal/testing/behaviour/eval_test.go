@@ -139,9 +139,10 @@ func TestAnUnknownEvalStopsTheUnsentOpsOnEachOfItsKeysOnly(t *testing.T) {
 		require.NoError(t, cluster.LoseReplies(cluster.NodeOf("t"), 1))
 		results, _ := f.Do(t.Context(), []redisbatch.Op{
 			redisbatch.Eval(`redis.call('SET', KEYS[2], 1)`, []string{"{t}a", "{t}b"}),
+			redisbatch.Get("{t}a"), redisbatch.Get("{t}a"), redisbatch.Get("{t}a"), // These fill the pipeline.
 			redisbatch.Get("{t}a"), moversOf("{t}c", "{t}b")[0], redisbatch.Increment("{t}c", 1, 0),
 		})
-		assert.Equal(t, "[Unknown Failed Failed OK]", fmt.Sprintf("%v", statuses(results)))
+		assert.Equal(t, "[Unknown Failed Failed Failed Failed Failed OK]", fmt.Sprintf("%v", statuses(results)))
 	})
 }
 

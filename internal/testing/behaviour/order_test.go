@@ -88,10 +88,36 @@ func TestRepeatsThatOverflowAPipelineStillLeaveTogether(t *testing.T) {
 			require.Equal(t, strconv.Itoa(1+i/12), string(result.Reply.Bytes()))
 		}
 		exchanges := log.take()
-		require.Len(t, exchanges, 4)
+		require.Len(t, exchanges, 3)
 		for _, exchange := range exchanges {
-			assert.Equal(t, 9, exchange.Items, "no key's ops are split")
+			assert.Equal(t, 12, exchange.Items, "no key's ops are split")
 			assert.Equal(t, exchanges[0].Start, exchange.Start)
+		}
+	})
+}
+
+func TestRepeatsTakeNoMoreRoundTripsThanDistinctKeys(t *testing.T) {
+	const distance = 10 * time.Millisecond
+	rig.Virtual(t, func(t *testing.T, way rig.Way, cluster *clustertest.Cluster) {
+		f := newFaultyFixture(t, way, cluster, &redisbatch.Options{MaxKeysPerPipeline: 10, MaxBytesPerPipeline: 10_000})
+		f.net.SetLatency(f.addr(cluster.NodeOf("t")), distance)
+		roundTrips := func(n, keys, size int) int {
+			ops := make([]redisbatch.Op, n)
+			for i := range ops {
+				ops[i] = redisbatch.Put(fmt.Sprint("{t}", i%keys), make([]byte, size), 0)
+			}
+			f.do(ops...) // This makes the connections that the call needs.
+			start := time.Now()
+			requireAll(t, redisbatch.OK, f.do(ops...))
+			return int(time.Since(start) / distance)
+		}
+		for _, size := range []int{1, 3000} {
+			for _, n := range []int{11, 12, 36, 40, 41, 200} {
+				distinct := roundTrips(n, n, size)
+				for _, keys := range []int{1, 2, 6} {
+					assert.LessOrEqual(t, roundTrips(n, keys, size), distinct, "%d puts of %d bytes on %d keys", n, size, keys)
+				}
+			}
 		}
 	})
 }
@@ -208,7 +234,7 @@ func TestAKeysOpsStayInOrderWhereverAFaultStrikes(t *testing.T) {
 			rig.Virtual(t, func(t *testing.T, way rig.Way, cluster *clustertest.Cluster) {
 				var wire faultPoint
 				f := newFaultyFixture(t, way, cluster, nil)
-				client := way.On(t, cluster, &redisbatch.Options{MaxKeysPerPipeline: 5}, rig.Via(f.net.Dial), wire.tweak)
+				client := way.On(t, cluster, &redisbatch.Options{MaxKeysPerPipeline: 1}, rig.Via(f.net.Dial), wire.tweak)
 				failures := 0
 				for at := range len(pattern) {
 					s := scene{fixture: f, fake: cluster, key: fmt.Sprint("journal", at)}
@@ -268,14 +294,14 @@ func TestARefusedOpIsSentAgainUnlessAWriteOvertookIt(t *testing.T) {
 
 func TestALostReplyFailsTheKeysUnsentOpsAndNoOthers(t *testing.T) {
 	rig.Virtual(t, func(t *testing.T, way rig.Way, cluster *clustertest.Cluster) {
-		f := newFixture(t, way, cluster, &redisbatch.Options{MaxKeysPerPipeline: 3, MaxParallelism: 1})
+		f := newFixture(t, way, cluster, &redisbatch.Options{MaxKeysPerPipeline: 1, MaxParallelism: 1})
 		require.NotEqual(t, cluster.NodeOf("journal"), cluster.NodeOf("b"))
 		f.do(redisbatch.Command("RPUSH", "journal", "first"))
 		require.NoError(t, cluster.LoseReplies(cluster.NodeOf("journal"), 1))
-		results, _ := f.Do(t.Context(), append(journalOps("journal", "wrwwr"), journalOps("b", "ww")...))
-		require.Equal(t, "[Unknown Failed Unknown Failed Failed OK OK]", fmt.Sprintf("%v", statuses(results)))
-		assert.ErrorContains(t, results[3].Err, "an earlier write to the key has an unknown outcome")
-		requireTrueJournal(t, f, "journal", "wrwwr", results[:5])
+		results, _ := f.Do(t.Context(), append(journalOps("journal", "wrwrwr"), journalOps("b", "ww")...))
+		require.Equal(t, "[Unknown Failed Unknown Failed Failed Failed OK OK]", fmt.Sprintf("%v", statuses(results)))
+		assert.ErrorContains(t, results[4].Err, "an earlier write to the key has an unknown outcome")
+		requireTrueJournal(t, f, "journal", "wrwrwr", results[:6])
 	})
 }
 

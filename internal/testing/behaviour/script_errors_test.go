@@ -31,9 +31,10 @@ func TestAScriptThatRaisesStopsNoLaterOpHoweverTheCallIsCut(t *testing.T) {
 		for _, keys := range []int{0, 1} {
 			f := newFixture(t, way, cluster, &redisbatch.Options{MaxKeysPerPipeline: keys})
 			results, _ := f.Do(t.Context(), []redisbatch.Op{
+				redisbatch.Get("k"), redisbatch.Get("k"), redisbatch.Get("k"), // A pipeline for one key takes four ops.
 				redisbatch.Script(`redis.call('SET', KEYS[1], 1) return redis.call('HGET', KEYS[1], 'f')`, "k"), redisbatch.Put("k", nil, 0),
 			})
-			assert.Equal(t, []redisbatch.Status{redisbatch.Unknown, redisbatch.OK}, statuses(results), "MaxKeysPerPipeline %d", keys)
+			assert.Equal(t, []redisbatch.Status{redisbatch.Unknown, redisbatch.OK}, statuses(results[3:]), "MaxKeysPerPipeline %d", keys)
 		}
 	})
 }
