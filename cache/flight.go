@@ -406,7 +406,10 @@ type load[K comparable, V any] struct {
 	key        K
 	name       string
 	wantsLease bool
-	earlier    *load[K, V] // in the table's list for name; the table's lock guards it
+
+	// The table's lock guards these.
+	listed  bool
+	earlier *load[K, V] // in the table's list for name
 
 	// From phaseLoading.
 	hold hold

@@ -44,6 +44,7 @@ type table[K comparable, V any] struct {
 	mu         sync.Mutex
 	jobs       map[*job]bool          // those whose goroutines are running
 	loads      map[string]*load[K, V] // by name, the latest of a list; nil when there are none
+	listed     int                    // the loads in those lists
 	polls      map[string]*poll       // by name; those not yet sent
 	orphans    int                    // flights that go on with no waiter
 	maxOrphans int
@@ -179,6 +180,7 @@ func (t *table[K, V]) add(l *load[K, V], n int) {
 		t.loads = make(map[string]*load[K, V], n)
 	}
 	l.earlier, t.loads[l.name] = t.loads[l.name], l
+	l.listed, t.listed = true, t.listed+1
 }
 
 // running returns the flights that have yet to load the key name. t is locked.
@@ -191,14 +193,25 @@ func (t *table[K, V]) running(name string) (flights []*flight[K, V]) {
 	return flights
 }
 
+// remove takes the loads of f that are gone off their lists.
 func (t *table[K, V]) remove(f *flight[K, V], gone func(*load[K, V]) bool) {
+	staying := t.listed
 	for _, l := range f.loads {
-		if gone(l) {
+		if l.listed && gone(l) {
+			staying--
+		}
+	}
+	for _, l := range f.loads {
+		switch {
+		case !l.listed || !gone(l):
+		case staying == 0:
+			l.listed, l.earlier = false, nil
+		default:
 			t.removeFrom(l.name, func(other *load[K, V]) bool { return other == l })
 		}
 	}
-	if len(t.loads) == 0 { // a map keeps the memory of its largest size
-		t.loads = nil
+	if staying == 0 { // That saves a lookup for each key, and a map keeps the memory of its largest size.
+		t.loads, t.listed = nil, 0
 	}
 }
 
@@ -206,7 +219,7 @@ func (t *table[K, V]) removeFrom(name string, gone func(*load[K, V]) bool) {
 	latest := t.loads[name]
 	for link := &latest; *link != nil; {
 		if l := *link; gone(l) {
-			*link, l.earlier = l.earlier, nil
+			*link, l.earlier, l.listed, t.listed = l.earlier, nil, false, t.listed-1
 		} else {
 			link = &l.earlier
 		}
