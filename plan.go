@@ -201,7 +201,8 @@ func (p *planner) begin(r int, k *chunk, items int) {
 	if route.underWay++; route.underWay == 1 {
 		p.busyRoutes++
 	}
-	p.groupIndex, p.groups = zeroed(p.groupIndex, 1<<bits.Len(uint(items+items/2))), p.groups[:0]
+	// A sparse table costs less to clear than a full one does in collisions.
+	p.groupIndex, p.groups = zeroed(p.groupIndex, 1<<bits.Len(uint(4*items))), p.groups[:0]
 }
 
 // measure returns how many ops of the first sequence in the backlog of route go in a
