@@ -105,7 +105,8 @@ func (k *chunk) encodeOp(op *Op, row *kindRow) {
 	k.Request = row.encode(k.Request, *op)
 	k.Commands++
 	if row.atomic {
-		k.Commands += len(op.extra.parts) + 1
+		parts, _ := op.parts()
+		k.Commands += len(parts) + 1
 	}
 }
 

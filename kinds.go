@@ -186,7 +186,10 @@ func encodeIncrement(request []byte, op Op) []byte {
 	return encodeScript(request, op)
 }
 
-func encodeAtomic(request []byte, op Op) []byte { return append(request, op.request...) }
+func encodeAtomic(request []byte, op Op) []byte {
+	_, commands := op.parts()
+	return append(request, commands...)
+}
 
 func encodeCommand(request []byte, op Op) []byte {
 	request = resp.AppendArg(append(request, op.request[:op.keyAt]...), op.key)

@@ -352,7 +352,7 @@ const abortedBecause = "EXECABORT Transaction discarded because of: "
 
 // matchAtomic handles a MULTI, its parts and its EXEC.
 func (m *matcher) matchAtomic(i int, asking []resp.Value) {
-	parts := m.ledger.in.at(i).extra.parts
+	parts, _ := m.ledger.in.at(i).parts()
 	multi := m.nextReply()
 	sent := m.command < m.chunk.Sent // if MULTI is refused, the parts run without an EXEC
 	replies, refusal := m.rest, []resp.Value(nil)
@@ -384,7 +384,7 @@ func (m *matcher) matchAtomic(i int, asking []resp.Value) {
 
 // matchParts handles an Atomic whose parts were given the chance to run, and have
 // their replies. If refusal is not "", that is why they were not in a transaction.
-func (m *matcher) matchParts(i int, parts []opKind, replies []resp.Value, refusal string) {
+func (m *matcher) matchParts(i int, parts []byte, replies []resp.Value, refusal string) {
 	whole, results := newParts(len(parts))
 	ran := false
 	for p := range parts {

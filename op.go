@@ -41,7 +41,6 @@ type Op struct {
 type opExtra struct {
 	err      error    // what the op's constructor found wrong
 	name     string   // of a refused Command, which has no request to read it from
-	parts    []opKind // of an Atomic
 	source   string   // of a Script or Eval
 	args     int      // how many arguments its request has, after moreKeys
 	moreKeys []string // of an Eval or Atomic, beside Op.key; nil if it has only that one
@@ -170,24 +169,20 @@ func Atomic(ops ...Op) Op {
 		size += partSize + commandOverhead
 	}
 
-	both := new(struct { // a few parts take no allocation of their own
-		extra opExtra
-		room  [8]opKind
-	})
-	op.extra = &both.extra
-	op.extra.parts = slices.Grow(both.room[:0], len(ops))[:len(ops)]
-	op.request = append(make([]byte, 0, size), multiCommand...)
+	op.request = append(make([]byte, len(ops), len(ops)+size), multiCommand...)
 	afterScript := false
+	var moreKeys []string
 	for i := range ops {
 		start, row := len(op.request), &kinds[ops[i].kind]
-		op.extra.parts[i], op.request = ops[i].kind, row.encode(op.request, ops[i])
+		op.request = row.encode(op.request, ops[i])
+		op.request[i] = byte(ops[i].kind)
 		for key := range ops[i].keys {
 			if key != op.key {
-				op.extra.moreKeys = append(op.extra.moreKeys, key)
+				moreKeys = append(moreKeys, key)
 			}
 		}
 		switch {
-		case bytes.HasPrefix(resp.CommandName(op.request[start:]), []byte("eval")):
+		case ops[i].cheaper() != 0: // It has been written as EVAL.
 			afterScript = true
 		case afterScript && row.writes:
 			args, rest := resp.CutArray(string(op.request[start:]))
@@ -197,9 +192,21 @@ func Atomic(ops ...Op) Op {
 			op.request = append(beginScript(op.request[:start], "eval", scriptForward, ops[i].key, args), rest...)
 		}
 	}
+	if moreKeys != nil {
+		op.extra = &opExtra{moreKeys: moreKeys}
+	}
 	op.request = append(op.request, execCommand...)
 	return op
 }
+
+// parts splits the request of an Atomic. It starts with a byte for the kind of each
+// part, which saves an allocation. No kind is as large as the '*' that begins the commands.
+func (op *Op) parts() (partKinds, commands []byte) {
+	n := bytes.IndexByte(op.request, '*')
+	return op.request[:n], op.request[n:]
+}
+
+const _ = '*' - numKinds // It does not compile if the kinds outgrow that.
 
 // commandOverhead is about what a command takes beyond its key and values.
 const commandOverhead = 32

@@ -28,6 +28,9 @@ func (s *secrets) addOp(op *Op) {
 
 	var arg []byte
 	rest := op.request[op.keyAt:]
+	if kinds[op.kind].atomic {
+		_, rest = op.parts()
+	}
 	for len(rest) > 0 {
 		if rest[0] == '*' { // a command of an Atomic
 			_, rest = resp.CutArray(rest)
