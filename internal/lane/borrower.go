@@ -130,7 +130,7 @@ func (b *borrower) roundTrip() time.Duration { return min(b.quickest[0], b.quick
 // behind reports whether l has more work than the node gets through.
 func (b *borrower) behind(l *lane, now time.Time) bool {
 	c := l.queue.head
-	return l.window.limit > 0 || l.window.shedLately(now) > 0 ||
+	return l.window.limit > 0 || l.window.shedLately(now) > 0 && b.roundTrip() < noticeable ||
 		c != nil && l.window.waiting && now.Sub(c.QueuedAt) > noticeable+2*b.roundTrip()
 }
 

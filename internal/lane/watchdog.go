@@ -192,7 +192,8 @@ func (w *watchdog) inspect(p *Pipeline, elapsed time.Duration, now time.Time) (m
 // node has stalled. A dial is then worth what it would cost a stalled node.
 func (w *watchdog) blamesConnection(p *Pipeline) bool {
 	blockedWrite := p.entries[p.first].kind&writes != 0 && p.kinds&^writes != 0
-	return blockedWrite || p.watch.wasIdle
+	alone := p.items > 0 && w.wantedAt.Sub(p.watch.movedAt) <= tick // No later call has come to share its wait.
+	return blockedWrite || p.watch.wasIdle || alone
 }
 
 // bypass takes the small reads that wait behind a hog to another connection.

@@ -160,7 +160,7 @@ func behindABalancerThat(forgets func(d *faultnet.Dialer, addr string)) func(*te
 	return func(t *testing.T) {
 		forEach(t, slices.Sorted(maps.Keys(lossesAllowed)), func(t *testing.T, kind string) {
 			underLoad(t, func(t *testing.T, f *fixture) {
-				checkDeadIdleConnections(t, f, kind, time.Second, func() { forgets(f.net, f.addr(0)) })
+				checkDeadIdleConnections(t, f, kind, deadline, func() { forgets(f.net, f.addr(0)) })
 			})
 		})
 	}
