@@ -127,7 +127,8 @@ func (b *borrower) resize(l *lane, cost int, took time.Duration, now time.Time) 
 // roundTrip returns the least that a pipeline has taken of late, or 0 before the first.
 func (b *borrower) roundTrip() time.Duration { return min(b.quickest[0], b.quickest[1]) }
 
-// behind reports whether l has more work than the node gets through.
+// behind reports whether l has more work than the node gets through. A far node may
+// shed only for want of pipelines, so that alone is no sign of it.
 func (b *borrower) behind(l *lane, now time.Time) bool {
 	c := l.queue.head
 	return l.window.limit > 0 || l.window.shedLately(now) > 0 && b.roundTrip() < noticeable ||

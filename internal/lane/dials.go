@@ -41,10 +41,12 @@ func (ds *dials) moved(now time.Time) (moved bool) {
 
 // mayBegin reports whether a dial could achieve what those under way will not. One whose
 // packets were lost hangs after the network is back, so one that is overdue is joined by
-// another. But one that has connected shows that the node has stalled, and will answer it.
+// another. One that has connected gets as long as any quiet connection. If that is a probe,
+// it shows that the node has stalled, and will answer it.
 func (ds *dials) mayBegin(now time.Time) bool {
-	overdue := now.Sub(ds.movedAt) >= probeInterval && len(ds.underWay) <= 2*keptConns
-	return !ds.busy() || overdue && !slices.ContainsFunc(ds.underWay, func(d *dial) bool { return d.progress.Connected.Load() })
+	quiet := now.Sub(ds.movedAt)
+	promising := func(d *dial) bool { return d.progress.Connected.Load() && (d.probe || quiet < firstProbe) }
+	return !ds.busy() || quiet >= probeInterval && len(ds.underWay) <= 2*keptConns && !slices.ContainsFunc(ds.underWay, promising)
 }
 
 // probeDue reports whether it is time for a probe of connections that have been quiet since then.

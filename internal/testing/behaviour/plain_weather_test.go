@@ -39,6 +39,19 @@ func TestAWriteThatCanWaitIsNotSentIntoSilence(t *testing.T) {
 	})
 }
 
+func TestServiceIsBackWithinASecondOfPacketsLostInAHandshake(t *testing.T) {
+	const distance = 10 * time.Millisecond
+	onOpen(t, func(t *testing.T, f *fixture) {
+		keys := rig.KeysOn(f.cluster, 0, 1, "")
+		require.NoError(t, f.rdb.Set(t.Context(), keys[0], valueOf(keys[0]), 0).Err())
+		f.setDistance(distance)
+		time.AfterFunc(distance*3/2, func() { f.net.DropPackets(f.addr(0)) })
+		require.Len(t, failedCalls(f.readFor(10*trickle, keys)()), 10)
+		f.net.Heal(f.addr(0))
+		f.requireServedWithinASecond(keys)
+	})
+}
+
 // The node gets through a key in 2 µs, so a pipeline of the stream takes it 2 ms.
 func TestSmallReadsKeepTheirLatencyBesideAStream(t *testing.T) {
 	underLoad(t, func(t *testing.T, f *fixture) {

@@ -74,6 +74,7 @@ func TestScenariosThatOnceFailed(t *testing.T) {
 		209:  "many clients probe a node through a long stall",
 		214:  "a stall during a slight overload",
 		221:  "a stall of under a second costs few handshakes",
+		258:  "a stall of under a second costs cold clients no second handshake",
 		302:  "a longer route soon after a short stall",
 		317:  "a longer route shows in two jumps",
 		399:  "a longer route, with reads and writes mixed",
