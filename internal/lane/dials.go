@@ -41,11 +41,11 @@ func (ds *dials) moved(now time.Time) (moved bool) {
 
 // mayBegin reports whether a dial could achieve what those under way will not. One whose
 // packets were lost hangs after the network is back, so one that is overdue is joined by
-// another. One that has connected gets as long as any quiet connection. If that is a probe,
+// another. One that has connected gets longer. If that is a probe,
 // it shows that the node has stalled, and will answer it.
 func (ds *dials) mayBegin(now time.Time) bool {
 	quiet := now.Sub(ds.movedAt)
-	promising := func(d *dial) bool { return d.progress.Connected.Load() && (d.probe || quiet < firstProbe) }
+	promising := func(d *dial) bool { return d.progress.Connected.Load() && (d.probe || quiet < longSilence) }
 	return !ds.busy() || quiet >= probeInterval && len(ds.underWay) <= 2*keptConns && !slices.ContainsFunc(ds.underWay, promising)
 }
 
