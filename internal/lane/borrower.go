@@ -54,7 +54,7 @@ func (b *borrower) room(l *lane, now time.Time) (ok bool, unconnected int) {
 	if l.kind&writes != 0 { // A node can block writes alone, and reads must then still find a connection.
 		conns = max((conns-1)/2, 1)
 	}
-	conns, least := min(conns, maxSends), b.roundTrip()
+	conns, least := min(conns, maxSends), b.roundTrip(l)
 	wanted := min(max(int(2*least/tick), minSends), conns)
 	switch {
 	case l.latency.last > 2*least+tick/2, b.behind(l, now):
@@ -69,7 +69,7 @@ func (b *borrower) room(l *lane, now time.Time) (ok bool, unconnected int) {
 func (b *borrower) ready(l *lane, now time.Time) bool {
 	ok, unconnected := b.room(l, now)
 	l.window.waiting = l.window.waiting || !ok
-	if least := b.roundTrip(); least > 0 { // A near node that is slow to connect is not met with more dials.
+	if least := b.roundTrip(l); least > 0 { // A near node that is slow to connect is not met with more dials.
 		return ok && unconnected < max(int(2*least/tick), 1)
 	}
 	return ok
@@ -96,23 +96,23 @@ func (b *borrower) carry(l *lane, now time.Time) {
 		b.node.kick(l, now)
 		now = b.send(p, now)
 		if first := &p.entries[0]; first.released && first.answered > 0 {
-			b.resize(l, p.cost(), now.Sub(first.sentAt)+1, now)
+			b.resize(l, p.cost(), now.Sub(first.sentAt)+1, first.budget, now)
 		}
 	}
 }
 
 // resize sets the size of the next pipeline of l by one that has ended. The queue behind
 // a slow one may be an overload, so the next takes only what can be answered in good time.
-func (b *borrower) resize(l *lane, cost int, took time.Duration, now time.Time) {
+func (b *borrower) resize(l *lane, cost int, took, budget time.Duration, now time.Time) {
 	if b.quickest[0] == 0 || now.Sub(b.periodStart) > max(longSilence/2, 2*took) {
 		b.quickest, b.periodStart = [2]time.Duration{took, cmp.Or(b.quickest[0], took)}, now
 	}
 	b.quickest[0] = min(b.quickest[0], took)
 
-	// Every pipeline may be long by now, but its first chunk is not slowed by that.
-	switch most, least := &b.most[l.kind.index()], min(b.roundTrip(), l.window.baseline.base); {
+	switch most, least := &b.most[l.kind.index()], b.roundTrip(l); {
 	case took > tick+2*least, b.behind(l, now):
-		ratio := min(float64(least+l.window.baseline.target)/float64(took), 2)
+		queueing := min(max(noticeable, least/2), max(budget-least, tick)/4)
+		ratio := min(float64(least+queueing)/float64(took), 2)
 		if ratio > 1 { // Fractions of a chunk add up.
 			cost = max(cost, min(*most, 2*cost))
 		}
@@ -125,14 +125,15 @@ func (b *borrower) resize(l *lane, cost int, took time.Duration, now time.Time) 
 }
 
 // roundTrip returns the least that a pipeline has taken of late, or 0 before the first.
-func (b *borrower) roundTrip() time.Duration { return min(b.quickest[0], b.quickest[1]) }
+// Every pipeline may be long by now, but that does not slow the first chunk of each.
+func (b *borrower) roundTrip(l *lane) time.Duration {
+	return min(b.quickest[0], b.quickest[1], cmp.Or(l.window.baseline.base, forever))
+}
 
-// behind reports whether l has more work than the node gets through. A far node may
-// shed only for want of pipelines, so that alone is no sign of it.
+// behind reports whether l has more work than the node gets through.
 func (b *borrower) behind(l *lane, now time.Time) bool {
 	c := l.queue.head
-	return l.window.limit > 0 || l.window.shedLately(now) > 0 && b.roundTrip() < noticeable ||
-		c != nil && l.window.waiting && now.Sub(c.QueuedAt) > noticeable+2*b.roundTrip()
+	return l.window.limit > 0 || c != nil && l.window.waiting && now.Sub(c.QueuedAt) > noticeable+2*b.roundTrip(l)
 }
 
 func (b *borrower) newPipeline() *Pipeline {
