@@ -96,10 +96,12 @@ func TestRepeatsThatOverflowAPipelineStillLeaveTogether(t *testing.T) {
 	})
 }
 
+// With New, any batch can wait a round trip for a free pipeline, which would hide the count.
 func TestRepeatsTakeNoMoreRoundTripsThanDistinctKeys(t *testing.T) {
 	const distance = 10 * time.Millisecond
-	rig.Virtual(t, func(t *testing.T, way rig.Way, cluster *clustertest.Cluster) {
-		f := newFaultyFixture(t, way, cluster, &redisbatch.Options{MaxKeysPerPipeline: 10, MaxBytesPerPipeline: 10_000})
+	rig.Bubble(t, func(t *testing.T) {
+		cluster := rig.Fake(t, 3)
+		f := newFaultyFixture(t, rig.Open, cluster, &redisbatch.Options{MaxKeysPerPipeline: 10, MaxBytesPerPipeline: 10_000})
 		f.net.SetLatency(f.addr(cluster.NodeOf("t")), distance)
 		roundTrips := func(n, keys, size int) int {
 			ops := make([]redisbatch.Op, n)
