@@ -182,6 +182,10 @@ func TestAKeptValueHoldsLittleElseAlive(t *testing.T) {
 func testKeptValues(t *testing.T) {
 	const calls, batch = 100, 200
 	f := newSingleFixture(t, rig.Open, startStandalone(t).Addr(), nil)
+	heapAtRest := func() int { // A reader keeps its buffer for a moment after its last call has returned.
+		require.True(t, rig.Eventually(func() bool { return rig.Goroutines() == 0 }))
+		return rig.LiveHeap()
+	}
 	for _, size := range []int{1, 64, 128, 512} {
 		var puts, gets []redisbatch.Op
 		for i, key := range keysOf("{t}", batch) { // every other value is of another size
@@ -193,7 +197,7 @@ func testKeptValues(t *testing.T) {
 		for i := range kept {
 			kept[i] = f.do(gets...)[1].Value
 		}
-		with := rig.LiveHeap()
+		with := heapAtRest()
 		clear(kept)
 		assert.LessOrEqual(t, (with-rig.LiveHeap())/calls, max(16*size, 1024)+256, "for %d bytes, and some noise", size)
 		runtime.KeepAlive(kept)
@@ -208,7 +212,7 @@ func testKeptValues(t *testing.T) {
 	for i := range kept {
 		kept[i] = f.do(rows...)[0].Reply
 	}
-	with := rig.LiveHeap()
+	with := heapAtRest()
 	clear(kept)
 	assert.LessOrEqual(t, (with-rig.LiveHeap())/calls, 1024+256, "for a list of one byte, beside larger ones")
 	runtime.KeepAlive(kept)
