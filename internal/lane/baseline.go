@@ -18,9 +18,7 @@ type baseline struct {
 	climb     time.Duration
 	climbedAt time.Time
 
-	// Since plateauAt, every chunk has been over its goal, and none much quicker than plateau.
-	plateau   time.Duration
-	plateauAt time.Time
+	plateau plateau
 }
 
 // observe takes a sample of a lane that is limited or not. It reports whether that shows
@@ -36,8 +34,10 @@ func (b *baseline) observe(s sample, limited bool, now time.Time) (futile bool) 
 		b.base = s.took
 	case !limited:
 		b.follow(s, now)
-	case b.level(s, now):
-		b.base, futile = b.plateau, true
+	case s.took <= b.base+b.target/2 || s.took > s.budget/8*7:
+		b.plateau = plateau{overAt: now}
+	case b.plateau.observe(s, b.goal(s), now):
+		b.base, b.plateau, futile = b.plateau.height, plateau{overAt: now}, true
 	}
 	if fall := b.base - s.took; fall > 0 {
 		b.base, b.jumped = s.took, max(b.jumped-fall, 0)
@@ -76,22 +76,4 @@ func (b *baseline) overloaded(s sample) bool {
 // costs them nothing, and allows for a base that is too low.
 func (b *baseline) goal(s sample) time.Duration {
 	return max(b.base+b.target, min(s.budget/8*5, longSilence/2))
-}
-
-// level reports whether the latency has stayed at one height, clearly over the goal, for
-// more than a round trip. A limit would have shortened a queue, so the delay is the route's.
-func (b *baseline) level(s sample, now time.Time) bool {
-	goal, tolerance, since := b.goal(s), b.plateau/32, now.Sub(b.plateauAt)
-	switch {
-	case s.took <= goal+goal/8, s.took > s.budget/8*7, since > 4*s.took:
-		b.plateau, b.plateauAt = 0, now
-	case b.plateau == 0:
-		b.plateau = s.took
-	case s.took < b.plateau-tolerance:
-		b.plateau, b.plateauAt = s.took, now
-	default:
-		b.plateau = min(b.plateau, s.took)
-		return since > s.took*3/2 && s.took < b.plateau+tolerance
-	}
-	return false
 }

@@ -18,6 +18,7 @@ type latency struct {
 	// half is the last jump, until it has been repeated. A longer route shows in two: first
 	// for the replies that were on their way, and then for whole round trips.
 	half     time.Duration
+	halfway  time.Duration // the latency after it
 	jumpedAt time.Time
 }
 
@@ -47,8 +48,8 @@ func (l *latency) observe(sentAt time.Time, took time.Duration, alone bool) (c c
 		c.rise, c.spacing = took-l.last, sentAt.Sub(l.lastSentAt)
 		switch first := !sentAt.Before(l.jumpedAt); {
 		case first && c.rise > max(l.rise*5/2, 2*l.jitter, l.last/16):
-			c.jump, l.jumpedAt, l.half = true, sentAt.Add(took), c.rise
-		case !first && l.half > 5*l.jitter && c.rise > l.half*3/4 && c.rise > c.spacing:
+			c.jump, l.jumpedAt, l.half, l.halfway = true, sentAt.Add(took), c.rise, took
+		case !first && l.half > 5*l.jitter && c.rise > max(l.half/2, c.spacing) && max(c.rise, took-l.halfway) > l.half*3/4:
 			c.jump, l.jumpedAt, l.half = true, sentAt.Add(took), 0
 		default:
 			l.jitter = max(c.rise, l.jitter-l.jitter/32)

@@ -72,8 +72,12 @@ func (w *window) observe(s sample, backlog int, now time.Time) {
 	case w.limit == 0 && (s.jump || queueing == 0): // The node has not been at work all the time.
 		w.delivered, w.busy = 0, 0
 		return
+	case s.jump: // A stall or a longer route is no work of the node's.
+		gap = min(gap, w.service)
 	case w.limit > 0 && (shed < sure || queueing < b.target/16): // After a quick reply, much of the gap was idle time.
 		gap = min(gap, queueing+w.service/2)
+	case w.limit > 0: // If idle time counted in full, a low limit would lower the rate, and that the limit.
+		gap = min(gap, queueing+w.service*3/4)
 	}
 	w.observeRate(s.cost, gap)
 	if w.busy > 0 && (w.limit > 0 || b.overloaded(s)) {

@@ -5,8 +5,12 @@ import (
 	"fmt"
 	"runtime"
 	"runtime/debug"
+	"slices"
 	"strings"
 	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
 
 	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
@@ -81,6 +85,7 @@ func TestScenariosThatOnceFailed(t *testing.T) {
 		426:  "jumps in jitter do not take the base below the distance",
 		545:  "a longer route at half of capacity",
 		560:  "cold clients ask for no layout that a handshake has told",
+		789:  "a stall says nothing of the rate, also under a limit",
 		1000: "calls that wait for the first layout are sent oldest first",
 		1186: "a cold client's reads and writes keep the order of the calls",
 		1219: "a cold client's backlog is partly too late",
@@ -93,9 +98,25 @@ func TestScenariosThatOnceFailed(t *testing.T) {
 		1772: "the need for time does not outlast a change of deadlines",
 		1926: "jitter and a burst near capacity",
 		1959: "a longer route on a cold client",
+		3370: "a limit that leaves the node idle does not lower itself",
+		3466: "a short queue hides a part of a longer route's second jump",
+		3724: "a longer route between stalls, under a limit",
 	} {
 		if c := compare(t, draw(seed), newOpened); len(c.faults()) > 0 {
 			t.Errorf("%s: %s: %v", weather, strings.Join(c.faults(), ", "), c)
 		}
+	}
+}
+
+// A burst sets a limit, and then the route grows to about the latency that the limit aims at.
+// Neither a queue nor a delay that is clearly over the goal then shows.
+func TestSheddingEndsAfterTheRouteHasGrownUnderALimit(t *testing.T) {
+	for distance := 90 * time.Millisecond; distance <= 120*time.Millisecond; distance += 10 * time.Millisecond {
+		s := draw(4320)
+		s.laterDistance, s.length = distance, 4*time.Second
+		c := compare(t, s, newOpened)
+		late := slices.IndexFunc(c.calls, func(c call) bool { return c.at > s.length/2 })
+		c.calls, c.ours.results, c.reference.results = c.calls[late:], c.ours.results[late:], c.reference.results[late:]
+		assert.Empty(t, c.faults(), "in the second half of %v", c)
 	}
 }
