@@ -12,34 +12,40 @@ import (
 	"github.com/redisbatch/redisbatch/internal/resp"
 )
 
-// checkArgs checks the key and args of a command. It returns the args as values of
-// the basic types, and about how many bytes they take.
-func checkArgs(key string, args []any) (_ []any, size int, err error) {
+// checkArgs checks the key and args of a command. It returns the args as values of the
+// basic types or lists of strings, how many that are on the wire, and about their bytes.
+func checkArgs(key string, args []any) (_ []any, count, size int, err error) {
 	total, longest := int64(0), len(key)
+	add := func(length int) {
+		count, total, longest = count+1, total+int64(resp.ArgSize(length)), max(longest, length)
+	}
 	for _, arg := range args {
-		length := 8 // of a number
 		switch value := arg.(type) {
 		case string:
-			length = len(value)
+			add(len(value))
 		case []byte:
-			length = len(value)
+			add(len(value))
+		case []string: // Flattening it would take an allocation for each string.
+			for _, text := range value {
+				add(len(text))
+			}
 		default:
 			if !isBasic(arg) {
 				if args, err = flatten(args); err != nil {
-					return nil, 0, err
+					return nil, 0, 0, err
 				}
 				return checkArgs(key, args)
 			}
+			add(8) // bytes of a usual number
 		}
-		total, longest = total+int64(resp.ArgSize(length)), max(longest, length)
 	}
 	switch {
 	case longest > maxArgument:
-		return nil, 0, errTooLarge
-	case total+int64(len(key)) > maxRequest || len(args) > maxArgs:
-		return nil, 0, errHugeRequest
+		return nil, 0, 0, errTooLarge
+	case total+int64(len(key)) > maxRequest || count > maxArgs:
+		return nil, 0, 0, errHugeRequest
 	}
-	return args, int(total), nil
+	return args, count, int(total), nil
 }
 
 func isBasic(arg any) bool {
@@ -54,19 +60,7 @@ func isBasic(arg any) bool {
 func flatten(args []any) (flat []any, err error) {
 	for i, arg := range args {
 		start := len(flat)
-		_, marshals := arg.(encoding.BinaryMarshaler)
-		switch v := reflect.ValueOf(arg); {
-		case !marshals && v.Kind() == reflect.Slice && !isBytes(v):
-			for j := range v.Len() {
-				flat = append(flat, v.Index(j).Interface())
-			}
-		case !marshals && v.Kind() == reflect.Map && v.Type().Key().Kind() == reflect.String:
-			for key, value := range v.Seq2() {
-				flat = append(flat, key.String(), value.Interface())
-			}
-		default:
-			flat = append(flat, arg)
-		}
+		flat = appendElements(flat, arg)
 		for j := start; j < len(flat); j++ {
 			if flat[j], err = toBasic(flat[j]); err != nil {
 				return nil, invalid(fmt.Sprintf("argument %d %v", i+1, err))
@@ -74,6 +68,40 @@ func flatten(args []any) (flat []any, err error) {
 		}
 	}
 	return flat, nil
+}
+
+// appendElements appends what a slice or a string-keyed map holds, or else arg itself.
+func appendElements(flat []any, arg any) []any {
+	switch value := arg.(type) {
+	case encoding.BinaryMarshaler:
+		return append(flat, arg)
+	case map[string]string: // Reflection would double the cost of the usual HSET.
+		return appendPairs(flat, value)
+	case map[string]any:
+		return appendPairs(flat, value)
+	}
+	switch v := reflect.ValueOf(arg); {
+	case v.Kind() == reflect.Slice && !isBytes(v):
+		flat = slices.Grow(flat, v.Len())
+		for i := range v.Len() {
+			flat = append(flat, v.Index(i).Interface())
+		}
+	case v.Kind() == reflect.Map && v.Type().Key().Kind() == reflect.String:
+		for key, value := range v.Seq2() {
+			flat = append(flat, key.String(), value.Interface())
+		}
+	default:
+		flat = append(flat, arg)
+	}
+	return flat
+}
+
+func appendPairs[V any](flat []any, pairs map[string]V) []any {
+	flat = slices.Grow(flat, 2*len(pairs))
+	for key, value := range pairs {
+		flat = append(flat, key, value)
+	}
+	return flat
 }
 
 // isBytes also accepts the named types, such as net.IP and json.RawMessage.
@@ -119,6 +147,11 @@ func appendArgs(request []byte, args []any) []byte {
 		switch value := arg.(type) {
 		case string:
 			request = resp.AppendArg(request, value)
+			continue
+		case []string:
+			for _, text := range value {
+				request = resp.AppendArg(request, text)
+			}
 			continue
 		case []byte:
 			text = value

@@ -40,14 +40,14 @@ func Command(name, key string, args ...any) Op {
 		return refuseCommand(op, name, invalid(strings.ToUpper(string(first))+" "+reason))
 	}
 
-	args, size, err := checkArgs(key, args)
+	args, count, size, err := checkArgs(key, args)
 	if err != nil {
 		return refuseCommand(op, name, err)
 	}
 	if string(first) == "ts.read" && slices.ContainsFunc(args, isBlock) {
 		return refuseCommand(op, name, invalid("TS.READ with BLOCK "+canBlock))
 	}
-	request := resp.AppendArg(resp.AppendArray(make([]byte, 0, size+len(lower)+10*words), 1+words+len(args)), first)
+	request := resp.AppendArg(resp.AppendArray(make([]byte, 0, size+len(lower)+10*words), 1+words+count), first)
 	if words == 2 {
 		request = resp.AppendArg(request, second)
 	}
@@ -81,6 +81,9 @@ func appendName(to []byte, name string) (_ []byte, words int) {
 }
 
 func isBlock(arg any) bool {
+	if list, ok := arg.([]string); ok {
+		return slices.ContainsFunc(list, func(text string) bool { return isBlock(text) })
+	}
 	return bytes.EqualFold(appendArgs(nil, []any{arg}), resp.AppendArg(nil, "block"))
 }
 

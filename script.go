@@ -47,7 +47,7 @@ func newScript(kind opKind, source string, keys []string, args []any) Op {
 		return refuse(op, errNoKeys)
 	}
 	op.key = keys[0]
-	args, size, err := checkArgs(op.key, args)
+	args, count, size, err := checkArgs(op.key, args)
 	if err != nil {
 		return refuse(op, err)
 	}
@@ -63,13 +63,13 @@ func newScript(kind opKind, source string, keys []string, args []any) Op {
 		}
 		size += resp.ArgSize(len(key))
 	}
-	if len(source) > min(maxArgument, maxRequest-size-len(op.key)) || len(more)+len(args) > maxArgs {
+	if len(source) > min(maxArgument, maxRequest-size-len(op.key)) || len(more)+count > maxArgs {
 		return refuse(op, errHugeRequest)
 	}
 	both := &struct { // a few short args take no allocation of their own
 		extra opExtra
 		room  [48]byte
-	}{extra: opExtra{source: source, args: len(args)}}
+	}{extra: opExtra{source: source, args: count}}
 	op.extra, op.request = &both.extra, slices.Grow(both.room[:0], size)
 	for _, key := range more {
 		op.extra.moreKeys, op.request = append(op.extra.moreKeys, key), resp.AppendArg(op.request, key)

@@ -103,7 +103,7 @@ func hashBatch(client *redisbatch.Client, tasks []task) batch {
 	return func(ctx context.Context) error {
 		for i := range tasks {
 			if t := &tasks[i]; t.action == hmget {
-				ops[i] = redisbatch.Command("HMGET", t.key, fields[0], fields[1], fields[2], fields[3], fields[4])
+				ops[i] = redisbatch.Command("HMGET", t.key, fields[:])
 			} else {
 				ops[i] = redisbatch.Atomic(redisbatch.Command("HSET", t.key, fields[0], t.value), redisbatch.Expire(t.key, ttl))
 			}

@@ -65,6 +65,13 @@ func TestFurtherArgumentsAreSentAsGoRedisSendsThem(t *testing.T) {
 	})
 }
 
+func TestAScriptGetsEachStringOfAList(t *testing.T) {
+	virtual(t, func(t *testing.T, f *fixture) {
+		results := f.do(redisbatch.Script("return ARGV", "key", "a", []string{"b", "", "c"}, []string{}, 1))
+		assert.Equal(t, `["a" "b" "" "c" "1"]`, show(results[0].Reply))
+	})
+}
+
 func TestAMapGivesEachKeyWithItsValue(t *testing.T) {
 	virtual(t, func(t *testing.T, f *fixture) {
 		fields := map[string]string{}
