@@ -80,7 +80,8 @@ func (w *window) observe(s sample, backlog int, now time.Time) {
 		gap = min(gap, queueing+w.service*3/4)
 	}
 	w.observeRate(s.cost, gap)
-	if w.busy > 0 && (w.limit > 0 || b.overloaded(s)) {
+	// The lane's ceiling can keep latency from climbing. The overload then shows in what is shed.
+	if w.busy > 0 && (w.limit > 0 || b.overloaded(s) || shed >= sure) {
 		w.setLimit(s, shed >= sure)
 	}
 }

@@ -27,6 +27,7 @@ import (
 func TestOverload(t *testing.T) {
 	runEach(t, subtests{
 		"narrow link": testAnOverloadedLinkCarriesWritesThatFinishAndTheRestAreShed,
+		"early pause": testAPauseAtTheStartOfAnOverloadDoesNotHideIt,
 		"slow node":   testASlowNodeWorksForCallersWhoAreStillThere,
 	})
 }
@@ -195,6 +196,27 @@ func testAnOverloadedLinkCarriesWritesThatFinishAndTheRestAreShed(t *testing.T) 
 		awaitNoGoroutines(t)
 		assert.LessOrEqual(t, f.cluster.CommandCount(0, "set"), counts[redisbatch.OK]+counts[redisbatch.Unknown], "no Failed write ran")
 	})
+}
+
+// A near node's burst is bounded, so its latency rises slowly. A pause can then pass for
+// a longer route, which leaves no climb to show the overload.
+func testAPauseAtTheStartOfAnOverloadDoesNotHideIt(t *testing.T) {
+	const capacity, keysPerCall = 500, 10
+	for _, pauseAt := range []time.Duration{100 * time.Millisecond, 140 * time.Millisecond, 180 * time.Millisecond} {
+		underLoad(t, func(t *testing.T, f *fixture) {
+			f.net.SetLatency(f.addr(0), 100*time.Microsecond)
+			ops := writesOf(f.storeSmall(keysPerCall), 1000)
+			f.net.SetBandwidth(f.addr(0), capacity*keysPerCall*1040)
+			time.AfterFunc(pauseAt, func() { f.net.Stall(f.addr(0), 5*time.Millisecond) })
+			end, succeeded := time.Now().Add(time.Second), 0
+			for _, c := range f.offer(5*capacity, time.Second/(5*capacity), 200*time.Millisecond, ops)() {
+				if c.err == nil && c.end.Before(end) {
+					succeeded++
+				}
+			}
+			assert.GreaterOrEqual(t, succeeded, capacity*9/10, "with a pause at %v", pauseAt)
+		})
+	}
 }
 
 func testASlowNodeWorksForCallersWhoAreStillThere(t *testing.T) {
