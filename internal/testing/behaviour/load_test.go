@@ -26,9 +26,10 @@ import (
 
 func TestOverload(t *testing.T) {
 	runEach(t, subtests{
-		"narrow link": testAnOverloadedLinkCarriesWritesThatFinishAndTheRestAreShed,
-		"early pause": testAPauseAtTheStartOfAnOverloadDoesNotHideIt,
-		"slow node":   testASlowNodeWorksForCallersWhoAreStillThere,
+		"narrow link":  testAnOverloadedLinkCarriesWritesThatFinishAndTheRestAreShed,
+		"early pause":  testAPauseAtTheStartOfAnOverloadDoesNotHideIt,
+		"late replies": testRepliesThatComeLateAndTogetherDoNotRaiseTheLimit,
+		"slow node":    testASlowNodeWorksForCallersWhoAreStillThere,
 	})
 }
 
@@ -208,15 +209,36 @@ func testAPauseAtTheStartOfAnOverloadDoesNotHideIt(t *testing.T) {
 			ops := writesOf(f.storeSmall(keysPerCall), 1000)
 			f.net.SetBandwidth(f.addr(0), capacity*keysPerCall*1040)
 			time.AfterFunc(pauseAt, func() { f.net.Stall(f.addr(0), 5*time.Millisecond) })
-			end, succeeded := time.Now().Add(time.Second), 0
-			for _, c := range f.offer(5*capacity, time.Second/(5*capacity), 200*time.Millisecond, ops)() {
-				if c.err == nil && c.end.Before(end) {
-					succeeded++
-				}
-			}
-			assert.GreaterOrEqual(t, succeeded, capacity*9/10, "with a pause at %v", pauseAt)
+			assert.GreaterOrEqual(t, f.goodput(5*capacity, 200*time.Millisecond, ops), capacity*9/10, "with a pause at %v", pauseAt)
 		})
 	}
+}
+
+// That is how replies look after the process has been paused, as for garbage collection.
+func testRepliesThatComeLateAndTogetherDoNotRaiseTheLimit(t *testing.T) {
+	const capacity, keysPerCall, near = 500, 10, 100 * time.Microsecond
+	underLoad(t, func(t *testing.T, f *fixture) {
+		f.net.SetLatency(f.addr(0), near)
+		ops := readsOf(f.storeSmall(keysPerCall))
+		f.net.SetServiceTime(f.addr(0), time.Second/(capacity*keysPerCall))
+		for at := 100 * time.Millisecond; at < time.Second; at += 100 * time.Millisecond {
+			time.AfterFunc(at, func() { f.net.SetLatency(f.addr(0), 40*time.Millisecond) })
+			time.AfterFunc(at+time.Millisecond, func() { f.net.SetLatency(f.addr(0), near) })
+		}
+		// The first burst, before any limit, costs a sixth of this second.
+		assert.GreaterOrEqual(t, f.goodput(5*capacity, 100*time.Millisecond, ops), capacity*7/10)
+	})
+}
+
+// goodput offers n calls in a second, and returns how many succeed within it.
+func (f *fixture) goodput(n int, budget time.Duration, ops []redisbatch.Op) (succeeded int) {
+	end := time.Now().Add(time.Second)
+	for _, c := range f.offer(n, time.Second/time.Duration(n), budget, ops)() {
+		if c.err == nil && c.end.Before(end) {
+			succeeded++
+		}
+	}
+	return succeeded
 }
 
 func testASlowNodeWorksForCallersWhoAreStillThere(t *testing.T) {
