@@ -74,7 +74,7 @@ func (w *window) observe(s sample, backlog int, now time.Time) {
 		return
 	case s.jump: // A stall or a longer route is no work of the node's.
 		gap = min(gap, w.service)
-	case w.limit > 0 && s.stalled && gap < w.service/4: // This reply was only held up, so the node did work during the jump.
+	case w.limit > 0 && s.stalled && gap < w.service/32: // Replies that come at once were held up, while the node did work.
 		gap = w.service
 	case w.limit > 0 && (shed < sure || queueing < b.target/16): // After a quick reply, much of the gap was idle time.
 		gap = min(gap, queueing+w.service/2)

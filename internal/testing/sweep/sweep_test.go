@@ -91,6 +91,7 @@ func TestScenariosThatOnceFailed(t *testing.T) {
 		1219: "a cold client's backlog is partly too late",
 		1394: "writes are not held through a stall on a route that has grown longer",
 		1453: "a longer route between stalls, with few chunks on the wire",
+		1487: "quick replies after a large call were not held up",
 		1563: "cold clients with a slow handshake",
 		1635: "a burst near capacity is no lasting overload",
 		1689: "a cold client sends its most urgent calls first",
