@@ -12,8 +12,8 @@ import (
 	"github.com/redisbatch/redisbatch/internal/resp"
 )
 
-// checkArgs checks the key and args of a command. It returns the args as values of the
-// basic types or lists of strings, how many that are on the wire, and about their bytes.
+// checkArgs checks the key and args of a command. It returns the args as values of the basic
+// types or lists of strings, how many args they are on the wire, and about how many bytes.
 func checkArgs(key string, args []any) (_ []any, count, size int, err error) {
 	total, longest := int64(0), len(key)
 	add := func(length int) {
