@@ -165,9 +165,10 @@ func (d *Dialer) SetSendDelay(addr string, delay time.Duration) {
 	d.link(addr).shape().path.change(func(p *path) { p.sendDelay = delay })
 }
 
-// SetJitter makes a round trip to addr take up to so much longer, at random.
+// SetJitter makes a round trip to addr take up to so much longer, at random. The same
+// Seed gives the same delay to a packet that leaves equally long after this call.
 func (d *Dialer) SetJitter(addr string, jitter time.Duration) {
-	d.link(addr).shape().path.change(func(p *path) { p.jitter = jitter })
+	d.link(addr).shape().path.change(func(p *path) { p.jitter, p.jitterSince = jitter, time.Now() })
 }
 
 // SetLoss loses a share, from 0 to 1, of the packets to and from addr. As in TCP,
@@ -217,9 +218,10 @@ func (d *Dialer) link(addr string) *link {
 		d.links = map[string]*link{}
 	}
 	if d.links[addr] == nil {
+		random := rand.New(rand.NewPCG(d.Seed, uint64(len(d.links))))
 		d.links[addr] = &link{
 			conns: map[*conn]struct{}{}, maxClients: -1,
-			path: path{random: rand.New(rand.NewPCG(d.Seed, uint64(len(d.links))))},
+			path: path{random: random, jitterSeed: random.Uint64()},
 		}
 	}
 	return d.links[addr]

@@ -112,6 +112,18 @@ func TestJitterVariesTheDelayAndKeepsTheOrder(t *testing.T) {
 	})
 }
 
+func TestJitterDoesNotDependOnTheOtherPackets(t *testing.T) {
+	onWire(t, func(t *testing.T, w *wire) {
+		client, server := w.connect(t)
+		w.SetJitter(w.addr, trip)
+		all := delays(t, client, server, 20, trip)
+		w.SetJitter(w.addr, trip)
+		for i, took := range delays(t, client, server, 10, 2*trip) {
+			assert.Equal(t, all[2*i], took)
+		}
+	})
+}
+
 func TestALostPacketIsSentAgain(t *testing.T) {
 	onWire(t, func(t *testing.T, w *wire) {
 		client, server := w.connect(t)

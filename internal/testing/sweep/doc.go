@@ -8,6 +8,6 @@
 //	go test ./internal/testing/sweep -v -seed 17           # one, with its failures over time
 //	go test ./internal/testing/sweep -v -scenarios 2000 -report   # list the failing seeds, and pass
 //
-// A seed fixes the scenario and its calls, but not the order in which goroutines
-// run, so the counts can differ a little from run to run.
+// A seed fixes the scenario, its calls and the jitter at each moment. It does not fix
+// the order in which goroutines run, so a few counts differ a little from run to run.
 package sweep

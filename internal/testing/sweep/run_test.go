@@ -141,6 +141,9 @@ func (w *world) warm(clients []client) {
 // startWeather sets the faults that begin with the traffic, or later.
 func (w *world) startWeather() {
 	addrs, stalled := w.cluster.addrs, w.cluster.addrs[:1]
+	for _, addr := range addrs {
+		w.net.SetJitter(addr, w.jitter) // It starts afresh, since the warm-up takes each client a different time.
+	}
 	if w.full {
 		w.net.SetMaxClients(addrs[0], 0)
 	}
