@@ -222,6 +222,9 @@ func (c *conn) read(last int, pause time.Time) {
 			c.misdirected = false
 			c.pool.retire()
 		}
+		if n > 0 {
+			c.pool.dials.cancelProbes()
+		}
 		c.collectAll(now)
 		if err != nil {
 			c.fail(err)
@@ -250,7 +253,6 @@ func (c *conn) collectAll(now time.Time) {
 		return
 	}
 	c.reused, c.heardAt = true, now
-	c.pool.dials.cancelProbes()
 	if c.first >= len(c.entries)/2 {
 		c.mu.Lock()
 		c.entries = slices.Delete(c.entries, 0, c.first)

@@ -73,7 +73,7 @@ func (ds *dials) end(d *dial, err error, now time.Time) (failed bool) {
 	return failed
 }
 
-// cancelProbes is for when a connection has answered. A node that comes out of a stall
+// cancelProbes is for when a connection has received bytes. A node that comes out of a stall
 // is then spared the rest of the handshakes that were to find out whether it has.
 func (ds *dials) cancelProbes() {
 	for _, d := range ds.underWay {

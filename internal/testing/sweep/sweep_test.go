@@ -99,6 +99,7 @@ func TestScenariosThatOnceFailed(t *testing.T) {
 		1772: "the need for time does not outlast a change of deadlines",
 		1926: "jitter and a burst near capacity",
 		1959: "a longer route on a cold client",
+		2920: "the first bytes after a stall end the probes' handshakes",
 		3370: "a limit that leaves the node idle does not lower itself",
 		3466: "a short queue hides a part of a longer route's second jump",
 		3724: "a longer route between stalls, under a limit",
