@@ -81,7 +81,8 @@ func (e *entry) repeatable() bool { return !e.chunk.Writes || !e.released }
 func (p *Pipeline) add(c *Chunk, l *lane, now time.Time) *entry {
 	if p.idle() {
 		p.kinds, p.moved = 0, false
-		p.watch = pipelineWatch{movedAt: now, headAt: now, wasIdle: !p.watch.movedAt.IsZero() && now.Sub(p.watch.movedAt) >= longSilence}
+		longIdle := !p.watch.movedAt.IsZero() && now.Sub(p.watch.movedAt) >= longSilence
+		p.watch = pipelineWatch{movedAt: now, headAt: now, unproven: true, longIdle: longIdle}
 	}
 	e := entry{chunk: c, commands: c.Commands, lane: l, cost: c.cost(), budget: c.budget(), sentAt: now}
 	if l != nil {

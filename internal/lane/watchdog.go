@@ -33,7 +33,8 @@ type pipelineWatch struct {
 	movedAt   time.Time     // when its bytes last moved
 	quiet     time.Duration // since then
 	overtaken time.Duration // how long it has been known that the node answered something later
-	wasIdle   bool          // it had long been idle, so it may have died unnoticed
+	unproven  bool          // no bytes have moved since it was idle, when it may have died unnoticed
+	longIdle  bool          // it had been idle for longSilence or more
 	headAt    time.Time     // when it last finished an entry
 }
 
@@ -158,7 +159,7 @@ func (w *watchdog) inspect(p *Pipeline, elapsed time.Duration, now time.Time) (m
 	hog := p.head < len(p.entries) && p.received(p.head) >= hogBytes && now.Sub(s.headAt) >= 2*tick
 	p.mu.Unlock()
 	if moved {
-		s.movedAt, s.quiet, s.overtaken = now, 0, 0
+		s.movedAt, s.quiet, s.overtaken, s.unproven = now, 0, 0, false
 	} else {
 		s.quiet += min(elapsed, now.Sub(s.movedAt))
 	}
@@ -193,7 +194,7 @@ func (w *watchdog) inspect(p *Pipeline, elapsed time.Duration, now time.Time) (m
 func (w *watchdog) blamesConnection(p *Pipeline) bool {
 	blockedWrite := p.entries[p.first].kind&writes != 0 && p.kinds&^writes != 0
 	alone := p.items > 0 && w.wantedAt.Sub(p.watch.movedAt) <= tick // No later call has come to share its wait.
-	return blockedWrite || p.watch.wasIdle || alone
+	return blockedWrite || p.watch.unproven && (p.watch.longIdle || alone)
 }
 
 // bypass takes the small reads that wait behind a hog to another connection.
