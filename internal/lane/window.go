@@ -30,7 +30,7 @@ type window struct {
 	answeredAt      time.Time
 	service         time.Duration // of one chunk, at that rate
 
-	shed   int       // chunks, since the last pause in shedding
+	shed   float64   // chunks, since the last pause in shedding; it fades with each that meets no queue
 	shedAt time.Time // when one last was
 }
 
@@ -60,6 +60,9 @@ func (w *window) observe(s sample, backlog int, now time.Time) {
 	}
 	queueing := s.took - b.base
 
+	if !s.waited && queueing <= b.target { // Or else a low limit could shed just enough to keep itself.
+		w.shed -= w.shed / 16
+	}
 	// Lifting the limit sends all that is queued, so that must fit too.
 	if queueing <= b.target && w.load+backlog < w.limit && shed == 0 {
 		w.limit, b.climb = 0, 0
@@ -118,7 +121,7 @@ func (w *window) setLimit(s sample, lasting bool) {
 }
 
 // shedLately returns how many chunks have been shed with no more than a few round trips between them.
-func (w *window) shedLately(now time.Time) int {
+func (w *window) shedLately(now time.Time) float64 {
 	if now.Sub(w.shedAt) > 6*w.need {
 		w.shed = 0
 	}

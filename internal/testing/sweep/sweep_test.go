@@ -73,6 +73,7 @@ func TestScenariosThatOnceFailed(t *testing.T) {
 	for seed, weather := range map[uint64]string{
 		8:    "jitter is not a queue",
 		36:   "short stalls again and again on a far node",
+		42:   "a limit that sheds only now and then is lifted",
 		86:   "a far node at four times its capacity",
 		130:  "hasty reads are not held while a route grows longer",
 		209:  "many clients probe a node through a long stall",
