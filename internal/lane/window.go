@@ -25,10 +25,10 @@ type window struct {
 
 	baseline baseline
 
-	// The node has lately answered so much cost in so much time.
-	delivered, busy float64
-	answeredAt      time.Time
-	service         time.Duration // of one chunk, at that rate
+	rate       rate // over a few round trips, without the time in which the node was idle
+	recent     rate // over the last few chunks
+	answeredAt time.Time
+	service    time.Duration // of one chunk, at the rate that the limit is for
 
 	shed   float64   // chunks, since the last pause in shedding; it fades with each that meets no queue
 	shedAt time.Time // when one last was
@@ -54,9 +54,9 @@ func (w *window) observe(s sample, backlog int, now time.Time) {
 		now = w.answeredAt
 	}
 	b, gap, shed := &w.baseline, now.Sub(w.answeredAt), w.shedLately(now)
-	w.answeredAt = now
+	w.answeredAt, w.recent = now, w.recent.fade(0.75).plus(s.cost, gap)
 	if b.observe(s, w.limit > 0, now) { // The rate was the limit's, not the node's.
-		w.delivered, w.busy = float64(s.load+s.cost), float64(s.took)
+		w.rate = rate{}.plus(s.load+s.cost, s.took)
 	}
 	queueing := s.took - b.base
 
@@ -73,7 +73,7 @@ func (w *window) observe(s sample, backlog int, now time.Time) {
 	}
 	switch {
 	case w.limit == 0 && (s.jump || queueing == 0): // The node has not been at work all the time.
-		w.delivered, w.busy = 0, 0
+		w.rate = rate{}
 		return
 	case s.jump: // A stall or a longer route is no work of the node's.
 		gap = min(gap, w.service)
@@ -86,7 +86,7 @@ func (w *window) observe(s sample, backlog int, now time.Time) {
 	}
 	w.observeRate(s.cost, gap)
 	// The lane's ceiling can keep latency from climbing. The overload then shows in what is shed.
-	if w.busy > 0 && (w.limit > 0 || b.overloaded(s) || shed >= sure) {
+	if w.rate.time > 0 && (w.limit > 0 || b.overloaded(s) || shed >= sure) {
 		w.setLimit(s, shed >= sure)
 	}
 }
@@ -94,22 +94,23 @@ func (w *window) observe(s sample, backlog int, now time.Time) {
 // observeRate forgets what is older than a few round trips and a few chunks.
 func (w *window) observeRate(cost int, gap time.Duration) {
 	const chunks = 24
-	w.delivered, w.busy = w.delivered+float64(cost), w.busy+float64(gap)
-	if keep := max(2*float64(w.baseline.base+w.baseline.target)/w.busy, chunks*float64(cost)/w.delivered); keep < 1 {
-		w.delivered, w.busy = w.delivered*keep, w.busy*keep
-	}
+	w.rate = w.rate.plus(cost, gap)
+	w.rate = w.rate.fade(min(max(2*float64(w.baseline.base+w.baseline.target)/w.rate.time, chunks*float64(cost)/w.rate.cost), 1))
 }
 
 // setLimit sets the limit by the rate, after a sample of an overload that is lasting or not.
 func (w *window) setLimit(s sample, lasting bool) {
 	b := &w.baseline
 	if !lasting { // The node has at least answered all that was ahead of this chunk while it waited.
-		w.delivered = max(w.delivered, w.busy*float64(s.load)/float64(s.took))
+		w.rate.cost = max(w.rate.cost, w.rate.time*float64(s.load)/float64(s.took))
 	}
 	if w.limit == 0 {
 		w.need = min(b.base+b.target, s.budget)
 	}
-	rate := w.delivered / w.busy
+	rate := w.rate.perNanosecond()
+	if !lasting && s.took < b.goal(s) { // The climb may be a longer route, whose pause in the replies has lowered the rate.
+		rate = max(rate, min(w.recent.perNanosecond(), rate*1.5))
+	}
 	w.service = time.Duration(float64(s.cost) / rate)
 
 	// The last chunk goes over the limit, and must still meet the goal.

@@ -87,6 +87,7 @@ func TestScenariosThatOnceFailed(t *testing.T) {
 		545:  "a longer route at half of capacity",
 		560:  "cold clients ask for no layout that a handshake has told",
 		789:  "a stall says nothing of the rate, also under a limit",
+		985:  "jitter hides the jumps of a longer route",
 		1000: "calls that wait for the first layout are sent oldest first",
 		1186: "a cold client's reads and writes keep the order of the calls",
 		1219: "a cold client's backlog is partly too late",
