@@ -7,8 +7,8 @@
 //
 //   - Replies flow, but take longer and longer. The node is overloaded, so a
 //     [window] bounds what is on the wire, and what cannot finish in time is shed.
-//   - Replies have stopped. The [watchdog] then holds back the chunks that can
-//     afford to wait, and finds out whether the node or a connection is at fault.
+//   - Replies have stopped. The chunks that can afford to wait then stay in a [hold],
+//     while the [watchdog] finds out whether the node or a connection is at fault.
 //
 // A [Node] has four lanes, for small and bulk reads and writes. Their chunks are
 // moved by a carrier: a [pool] of our own connections, or a [borrower] of go-redis's.

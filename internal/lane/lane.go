@@ -31,30 +31,7 @@ type lane struct {
 	starting bool // a goroutine has been started and has not yet looked at the queue
 	shed     int  // items, since the node was made
 
-	// While the lane's replies are overdue, the chunks that can wait are held. They
-	// can then still go to another connection or node, or fail as never sent.
-	held       queue
-	quietSince time.Time // zero unless its replies are overdue
-	answered   time.Time // when the latest chunk that has been answered was sent
-}
-
-func (l *lane) push(c *Chunk, now time.Time) {
-	if l.holds(c, now) {
-		l.held.push(c)
-	} else {
-		l.queue.push(c)
-	}
-}
-
-func (l *lane) holds(c *Chunk, now time.Time) bool {
-	return !l.quietSince.IsZero() && c.canWait(now, now.Sub(l.quietSince), max(l.latency.usual, l.latency.last))
-}
-
-// hold notes since when replies are overdue, or zero if they are not, and queues the
-// held chunks that need not or cannot wait any longer.
-func (l *lane) hold(quietSince, now time.Time) {
-	l.quietSince = quietSince
-	l.held.take(func(c *Chunk) bool { return !l.holds(c, now) }, l.queue.push)
+	answered time.Time // when the latest chunk that has been answered was sent
 }
 
 // next returns the chunk that may go on the wire now, or nil. It first sheds those
@@ -98,9 +75,6 @@ func (l *lane) observe(e *entry, now time.Time) {
 	took := max(now.Sub(e.sentAt), 1)
 	change := l.latency.observe(e.sentAt, took, e.load == e.cost)
 	l.window.observe(sample{change: change, took: took, budget: e.budget, cost: e.cost, waited: e.waited, load: e.load}, l.queue.cost, now)
-	if !l.quietSince.IsZero() {
-		l.hold(time.Time{}, now)
-	}
 }
 
 // awaits reports whether p owes the lane replies, and the lane has had none to anything
@@ -108,12 +82,3 @@ func (l *lane) observe(e *entry, now time.Time) {
 func (l *lane) awaits(p *Pipeline) bool {
 	return p.kinds&l.kind != 0 && !p.idle() && !l.answered.After(p.watch.movedAt)
 }
-
-// drain gives back the unsent chunks that meet a condition.
-func (l *lane) drain(outcome Outcome, err error, condition func(*Chunk) bool) {
-	giveBack := func(c *Chunk) { c.giveBack(outcome, err) }
-	l.queue.take(condition, giveBack)
-	l.held.take(condition, giveBack)
-}
-
-func (l *lane) empty() bool { return l.queue.head == nil && l.held.head == nil }

@@ -55,6 +55,7 @@ type Node struct {
 
 	mu        sync.Mutex
 	lanes     [4]lane
+	hold      hold
 	pipelines []*Pipeline // one for each connection of a pool, or for each Send under way
 	health    health
 	watchdog  watchdog
@@ -65,7 +66,7 @@ type Node struct {
 // held, again and again while the server has long failed to answer.
 func NewNode(t Transport, cfg *Config, onSilent func()) *Node {
 	n := &Node{cfg: cfg}
-	n.watchdog = watchdog{node: n, onSilent: onSilent}
+	n.hold, n.watchdog = hold{node: n}, watchdog{node: n, onSilent: onSilent}
 	if t.Dial != nil {
 		n.carrier = &pool{node: n, dial: t.Dial}
 	} else {
@@ -81,7 +82,7 @@ func NewNode(t Transport, cfg *Config, onSilent func()) *Node {
 func (n *Node) Submit(c *Chunk, now time.Time) {
 	c.Caller.underWay.Add(1)
 	c.QueuedAt = now
-	l := &n.lanes[c.kind().index()]
+	l := n.laneOf(c)
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	if n.health.state() == closed {
@@ -96,13 +97,15 @@ func (n *Node) Submit(c *Chunk, now time.Time) {
 	if l.kind&bulk == 0 && !c.Background {
 		n.smallAt = now
 	}
-	l.push(c, now)
+	n.hold.push(c, l, now)
 	if conn := c.Caller.claim(n.carrier, l, c, now); conn != nil {
 		conn.writeFor(l, now, c.Caller.until)
 	} else {
 		n.kick(l, now)
 	}
 }
+
+func (n *Node) laneOf(c *Chunk) *lane { return &n.lanes[c.kind().index()] }
 
 // kick starts a goroutine for l if it has work that can go. It needs n.mu held.
 //
@@ -142,9 +145,11 @@ func (n *Node) unlocked(f func()) {
 
 // drain gives back the unsent chunks that meet a condition. It needs n.mu held.
 func (n *Node) drain(outcome Outcome, err error, condition func(*Chunk) bool) {
+	giveBack := func(c *Chunk) { c.giveBack(outcome, err) }
 	for i := range n.lanes {
-		n.lanes[i].drain(outcome, err, condition)
+		n.lanes[i].queue.take(condition, giveBack)
 	}
+	n.hold.queue.take(condition, giveBack)
 }
 
 // dialFailed notes that the node cannot be reached. The dial may have outlasted the
@@ -265,7 +270,7 @@ func (n *Node) Overloaded() bool {
 	for i := range n.lanes {
 		// A Sender's pipelines can run out before the window has a limit.
 		if l := &n.lanes[i]; l.window.waiting && l.queue.head != nil &&
-			(l.window.limit > 0 || l.quietSince.IsZero() && time.Since(l.queue.head.QueuedAt) > noticeable) {
+			(l.window.limit > 0 || n.hold.overdue[i].IsZero() && time.Since(l.queue.head.QueuedAt) > noticeable) {
 			return true
 		}
 	}
@@ -306,10 +311,10 @@ type Stats struct {
 func (n *Node) Stats() (s Stats) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	s.Healthy = !n.Suspect() && !n.health.lapsed
+	s.Healthy, s.Queued = !n.Suspect() && !n.health.lapsed, n.hold.queue.items
 	for i := range n.lanes {
 		l := &n.lanes[i]
-		s.Queued, s.Shed = s.Queued+l.queue.items+l.held.items, s.Shed+l.shed
+		s.Queued, s.Shed = s.Queued+l.queue.items, s.Shed+l.shed
 	}
 	for _, p := range n.pipelines {
 		s.InFlight += p.items

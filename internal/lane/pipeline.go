@@ -280,6 +280,7 @@ func (p *Pipeline) distrust() {
 func (p *Pipeline) collect(end int, now time.Time) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	var kinds kind
 	for ; p.first < min(p.head, end); p.first++ {
 		e := &p.entries[p.first]
 		p.node.watchdog.answered(p, e, now)
@@ -287,10 +288,12 @@ func (p *Pipeline) collect(end int, now time.Time) {
 			l.window.load, e.lane = l.window.load-e.cost, nil
 			if e.released {
 				l.observe(e, now)
+				kinds |= l.kind
 			}
 		}
 		p.giveBack(p.first, Answered, nil)
 	}
+	p.node.hold.answered(kinds, now)
 }
 
 // end gives back every chunk that is left, and takes no more replies. With Stale, a

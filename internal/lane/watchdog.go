@@ -111,7 +111,7 @@ func (w *watchdog) look(elapsed time.Duration, now time.Time) bool {
 		}
 	}
 	dialling := n.carrier.maintain(now)
-	queued := slices.ContainsFunc(n.lanes[:], func(l lane) bool { return !l.empty() })
+	queued := n.hold.queue.head != nil || slices.ContainsFunc(n.lanes[:], func(l lane) bool { return l.queue.head != nil })
 
 	switch {
 	case moved:
@@ -212,7 +212,7 @@ func (w *watchdog) bypass(p *Pipeline, now time.Time) {
 	})
 }
 
-// holdLanes tells each lane whether its replies are overdue. Writes are also held while
+// holdLanes tells the hold which lanes' replies are overdue. Writes are also held while
 // the whole node is silent, since one that has been sent cannot go elsewhere.
 func (w *watchdog) holdLanes(now time.Time) {
 	n := w.node
@@ -228,8 +228,9 @@ func (w *watchdog) holdLanes(now time.Time) {
 				quietSince = s.movedAt
 			}
 		}
-		l.hold(quietSince, now)
+		n.hold.overdue[i] = quietSince
 	}
+	n.hold.release(now)
 }
 
 // endWaits gives back the chunks that have waited in silence as long as they may. A node
@@ -244,18 +245,19 @@ func (w *watchdog) endWaits(now time.Time) {
 			p.giveBackIf(TooQuiet, func(e *entry) bool { return waited(e.chunk, silence, e.chunk.MaxSilence) })
 		}
 	}
+	var silences [len(n.lanes)]time.Duration
 	for i := range n.lanes {
-		l, silence := &n.lanes[i], n.health.silence
+		silences[i] = n.health.silence
 		for _, p := range n.pipelines {
-			if l.awaits(p) {
-				silence = max(silence, p.watch.quiet)
+			if n.lanes[i].awaits(p) {
+				silences[i] = max(silences[i], p.watch.quiet)
 			}
 		}
-		if silence > 0 {
-			l.drain(TooQuiet, nil, func(c *Chunk) bool { return waited(c, silence, c.MaxSilence) })
-		}
-		if n.health.state() == silent {
-			l.drain(Silent, errReadTimeout, func(c *Chunk) bool { return waited(c, silence, n.cfg.ReadTimeout) })
-		}
+	}
+	if slices.Max(silences[:]) > 0 {
+		n.drain(TooQuiet, nil, func(c *Chunk) bool { return waited(c, silences[c.kind().index()], c.MaxSilence) })
+	}
+	if n.health.state() == silent {
+		n.drain(Silent, errReadTimeout, func(c *Chunk) bool { return waited(c, silences[c.kind().index()], n.cfg.ReadTimeout) })
 	}
 }
