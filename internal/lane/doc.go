@@ -26,6 +26,9 @@ const (
 	// noticeable is the least delay that is taken for trouble rather than noise.
 	noticeable = 5 * tick
 
+	// longestRoute is about the longest round trip between two data centres.
+	longestRoute = 5 * noticeable
+
 	// longSilence is how long a node must be silent for hasty calls to skip it. It is
 	// also how soon service must be back once the node is.
 	longSilence = time.Second

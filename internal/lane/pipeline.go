@@ -34,6 +34,8 @@ type Pipeline struct {
 	first   int  // the entry that comes back next; those before it are done with
 	dropped int  // how many entries have been removed from the front
 
+	backlogEnd int // the position after its last entry when the node was last silent
+
 	mu      sync.Mutex
 	entries []entry // changes to the slice, or to an entry's chunk, need both locks
 	head    int     // the entry that is being answered
@@ -280,7 +282,7 @@ func (p *Pipeline) distrust() {
 func (p *Pipeline) collect(end int, now time.Time) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	var kinds kind
+	kinds, smallCost := kind(0), 0
 	for ; p.first < min(p.head, end); p.first++ {
 		e := &p.entries[p.first]
 		p.node.watchdog.answered(p, e, now)
@@ -288,12 +290,14 @@ func (p *Pipeline) collect(end int, now time.Time) {
 			l.window.load, e.lane = l.window.load-e.cost, nil
 			if e.released {
 				l.observe(e, now)
-				kinds |= l.kind
+				if kinds |= l.kind; l.kind&bulk == 0 {
+					smallCost += e.cost
+				}
 			}
 		}
 		p.giveBack(p.first, Answered, nil)
 	}
-	p.node.hold.answered(kinds, now)
+	p.node.hold.answered(kinds, smallCost, now)
 }
 
 // end gives back every chunk that is left, and takes no more replies. With Stale, a

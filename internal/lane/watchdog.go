@@ -230,6 +230,9 @@ func (w *watchdog) holdLanes(now time.Time) {
 		}
 		n.hold.overdue[i] = quietSince
 	}
+	if n.health.state() == silent {
+		n.hold.stalled(now)
+	}
 	n.hold.release(now)
 }
 
