@@ -51,7 +51,7 @@ func (d *Dialer) Transport(addr string) lane.Transport {
 		sameServer := t != nil && !t.Single()
 		session, err := d.dial(ctx, addr, 0, observer{
 			connected: func() { progress.Connected.Store(sameServer) },
-			answered:  func() { progress.Answered.Store(true) },
+			answered:  progress.Answered,
 		})
 		if err != nil {
 			return nil, err

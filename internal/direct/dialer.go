@@ -125,7 +125,7 @@ type Session struct {
 
 // DialRESP3 connects to addr, unless ctx ends or the Dialer is closed first.
 func (d *Dialer) DialRESP3(ctx context.Context, addr string) (Session, error) {
-	return d.dial(ctx, addr, 3, observer{func() {}, func() {}})
+	return d.dial(ctx, addr, 3, observer{func() {}, func(time.Duration) {}})
 }
 
 // dial logs in to addr. A protocol of 0 is that of the user's options.

@@ -19,7 +19,8 @@ type loan struct {
 	net.Conn
 	readTimeout time.Duration // 0 for none
 	giveUp      func()
-	answered    func()
+	answered    func(after time.Duration)
+	wroteAt     time.Time
 
 	lent  atomic.Bool
 	first atomic.Pointer[[]byte] // the first bytes that were read
@@ -33,7 +34,7 @@ func (l *loan) Read(p []byte) (int, error) {
 	}
 	n, err := l.Conn.Read(p)
 	if n > 0 {
-		l.answered()
+		l.answered(time.Since(l.wroteAt))
 	}
 	if l.first.Load() == nil {
 		l.first.Store(new(bytes.Clone(p[:n])))
@@ -43,6 +44,7 @@ func (l *loan) Read(p []byte) (int, error) {
 
 // Write looks for the server's reason if it has hung up before the first command.
 func (l *loan) Write(p []byte) (int, error) {
+	l.wroteAt = time.Now()
 	n, err := l.Conn.Write(p)
 	if err != nil && l.first.Load() == nil {
 		_, _ = l.Read(make([]byte, 256))

@@ -33,7 +33,10 @@ type login struct {
 }
 
 // An observer is told when a login has connected, and when the server answers a part of it.
-type observer struct{ connected, answered func() }
+type observer struct {
+	connected func()
+	answered  func(after time.Duration)
+}
 
 // run returns when the connection is ready, or has failed, taken too long or is no longer wanted.
 func (l *login) run(wanted context.Context, watch observer) error {

@@ -32,7 +32,7 @@ func (ds *dials) busy() bool { return len(ds.underWay) > 0 }
 // only slow, on a far or busy node, is then neither silence nor a reason for another.
 func (ds *dials) moved(now time.Time) (moved bool) {
 	for _, d := range ds.underWay {
-		if d.progress.Answered.Swap(false) {
+		if d.progress.answered.Swap(false) {
 			moved, ds.movedAt = true, now
 		}
 	}

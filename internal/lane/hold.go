@@ -14,6 +14,8 @@ type hold struct {
 
 	overdue [4]time.Time // by lane: since when its replies are missing; zero if they are not
 
+	roundTrip time.Duration // of a handshake, until a chunk has been answered
+
 	backlog backlog
 	full    bool // the backlog keeps some chunks waiting, which a new one must not overtake
 }
@@ -31,6 +33,8 @@ func (h *hold) keeps(c *Chunk, l *lane, now time.Time) bool {
 	switch since := h.overdue[l.kind.index()]; {
 	case !since.IsZero() && c.canWait(now, now.Sub(since), max(l.latency.usual, l.latency.last)):
 		return true
+	case h.roundTrip > 0 && c.timeLeft(now) < min(h.roundTrip, c.timeLeft(c.Began))/8:
+		return true // It has used up its time on the handshake. A reply may yet show that the route is shorter by now.
 	case !h.backlog.exists():
 		return false
 	case l.kind&bulk != 0:
@@ -57,6 +61,15 @@ func (h *hold) owes(kinds kind) bool {
 	})
 }
 
+// connected takes the round trip of a handshake, and looks again at the chunks that have waited for it.
+func (h *hold) connected(roundTrip time.Duration, now time.Time) {
+	h.roundTrip = roundTrip
+	for i := range h.node.lanes {
+		l := &h.node.lanes[i]
+		l.queue.take(func(c *Chunk) bool { return h.keeps(c, l, now) }, h.queue.push)
+	}
+}
+
 // stalled notes that the node is silent, so that all it has been sent is a backlog.
 func (h *hold) stalled(now time.Time) {
 	h.backlog.silentAt = now
@@ -81,7 +94,8 @@ func (h *hold) release(now time.Time) {
 // answered notes that chunks of the given kinds have all their replies, and the cost of
 // the small ones. A release looks at every chunk, so most are left to the watchdog's tick.
 func (h *hold) answered(kinds kind, smallCost int, now time.Time) {
-	changed := false
+	changed := h.roundTrip > 0
+	h.roundTrip = 0
 	for i := range h.overdue {
 		if kinds&(1<<i) != 0 && !h.overdue[i].IsZero() {
 			h.overdue[i], changed = time.Time{}, true

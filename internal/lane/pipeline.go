@@ -297,7 +297,9 @@ func (p *Pipeline) collect(end int, now time.Time) {
 		}
 		p.giveBack(p.first, Answered, nil)
 	}
-	p.node.hold.answered(kinds, smallCost, now)
+	if kinds != 0 {
+		p.node.hold.answered(kinds, smallCost, now)
+	}
 }
 
 // end gives back every chunk that is left, and takes no more replies. With Stale, a

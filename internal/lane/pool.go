@@ -227,6 +227,7 @@ func (p *pool) endDial(d *dial, socket Conn, err error) {
 	failed := p.dials.end(d, err, now)
 	if err == nil {
 		n.health.heard(start, now)
+		n.hold.connected(d.progress.roundTrip, now)
 		if n.health.state() == closed || len(p.conns) >= p.limit() {
 			p.close(socket)
 			return

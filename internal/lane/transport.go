@@ -1,6 +1,7 @@
 package lane
 
 import (
+	"cmp"
 	"context"
 	"sync/atomic"
 	"time"
@@ -20,8 +21,14 @@ type Progress struct {
 	// Connected is set before the handshake, if another dial could only reach the same server.
 	Connected atomic.Bool
 
-	// Answered is set whenever the server answers a part of the handshake.
-	Answered atomic.Bool
+	answered  atomic.Bool
+	roundTrip time.Duration // the least; it may be read once the dial has succeeded
+}
+
+// Answered says that the server has answered a part of the handshake, so long after it was sent.
+func (p *Progress) Answered(after time.Duration) {
+	p.answered.Store(true)
+	p.roundTrip = min(cmp.Or(p.roundTrip, forever), max(after, 1))
 }
 
 // A Conn is a connection. One goroutine may read while another writes.

@@ -90,6 +90,7 @@ func TestScenariosThatOnceFailed(t *testing.T) {
 		545:  "a longer route at half of capacity",
 		560:  "cold clients ask for no layout that a handshake has told",
 		789:  "a stall says nothing of the rate, also under a limit",
+		862:  "a far node's first connection is not spent on calls that are too late",
 		985:  "jitter hides the jumps of a longer route",
 		1000: "calls that wait for the first layout are sent oldest first",
 		1186: "a cold client's reads and writes keep the order of the calls",
