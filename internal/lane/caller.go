@@ -77,9 +77,10 @@ func (k *Caller) claim(carrier carrier, l *lane, c *Chunk, now time.Time) *conn 
 	return nil
 }
 
-// Read reads the replies to the next chunk that the caller has written itself, and
-// reports whether there was one. It leaves a slow node to a goroutine, so that one
-// holds up no other. The chunk's Back says whether it is done.
+// Read reads some replies to the next chunk that the caller has written itself, and
+// reports whether there was one. The chunk's Back says whether it is done. The nodes take
+// turns, so replies are decoded while the servers still work on the rest. A slow node is
+// left to a goroutine, so that it holds up no other.
 func (k *Caller) Read() bool {
 	if k.next == len(k.unread) {
 		clear(k.unread)
@@ -88,6 +89,8 @@ func (k *Caller) Read() bool {
 	}
 	next := k.unread[k.next]
 	k.next++
-	next.conn.readFor(next.position, k.until)
+	if next.conn.readFor(next.position, k.until) {
+		k.unread = append(k.unread, next)
+	}
 	return true
 }

@@ -2,7 +2,6 @@ package lane
 
 import (
 	"errors"
-	"math"
 	"net"
 	"slices"
 	"sync"
@@ -119,7 +118,7 @@ func (c *conn) finishWrite() {
 	c.node.kickAll(time.Now())
 	if c.lacksReader() {
 		c.reading = true
-		c.read(math.MaxInt, time.Time{})
+		c.readAll()
 	}
 }
 
@@ -128,7 +127,7 @@ func (c *conn) lacksReader() bool { return !c.reading && !c.idle() && c.flow != 
 func (c *conn) needReader() {
 	if c.lacksReader() {
 		c.reading = true
-		c.start(func() { c.read(math.MaxInt, time.Time{}) })
+		c.start(c.readAll)
 	}
 }
 
@@ -198,41 +197,52 @@ func (c *conn) transfer(method func(Conn, []byte, time.Time) (int, error), p []b
 	return n, err
 }
 
-// readFor reads the replies to the entry at position on the caller's goroutine, unless
-// the connection has a reader by now. It takes Node.mu.
-func (c *conn) readFor(position int, pause time.Time) {
+// readFor reads once for the entry at position, on the caller's goroutine, and reports whether
+// the caller should come back for more. It leaves the rest to a goroutine at pause, at a large
+// reply, which a goroutine for each node copies faster, and if others wait too. It takes Node.mu.
+func (c *conn) readFor(position int, pause time.Time) (again bool) {
 	c.node.mu.Lock()
 	defer c.node.mu.Unlock()
-	if c.dropped+c.first <= position && c.lacksReader() {
-		c.reading = true
-		c.read(position, pause)
+	if c.dropped+c.first > position || !c.lacksReader() {
+		return false
+	}
+	c.reading = true
+	n := c.read(pause)
+	c.reading = false
+	if again = c.lacksReader() && c.dropped+len(c.entries) == position+1 && n > 0 && n < bufferSize; !again {
 		c.needReader()
 	}
+	return again
 }
 
-// read takes replies until none is awaited. A caller, which has a pause, stops earlier: then,
-// after the entry at last, or at a large reply, which a goroutine for each node copies faster.
-func (c *conn) read(last int, pause time.Time) {
-	buffer := buffers.Get().(*[bufferSize]byte)
-	defer buffers.Put(buffer)
-	for more := true; more && !c.idle() && c.flow != aborted; {
-		n, err := c.transfer(c.receive, buffer[:], pause)
-		now := time.Now()
-		if c.misdirected { // The other connections lead to the same server.
-			c.misdirected = false
-			c.pool.retire()
-		}
-		if n > 0 {
-			c.pool.dials.cancelProbes()
-		}
-		c.collectAll(now)
-		if err != nil {
-			c.fail(err)
-		}
-		c.node.kickAll(now)
-		more = pause.IsZero() || c.dropped+c.first <= last && n > 0 && n < bufferSize
+// readAll takes replies until none is awaited. c.reading must have been set for it.
+func (c *conn) readAll() {
+	for !c.idle() && c.flow != aborted {
+		c.read(time.Time{})
 	}
 	c.reading = false
+}
+
+// read takes the bytes that come next, and returns how many they were. It waits until
+// pause at most, unless that is zero.
+func (c *conn) read(pause time.Time) int {
+	buffer := buffers.Get().(*[bufferSize]byte)
+	defer buffers.Put(buffer)
+	n, err := c.transfer(c.receive, buffer[:], pause)
+	now := time.Now()
+	if c.misdirected { // The other connections lead to the same server.
+		c.misdirected = false
+		c.pool.retire()
+	}
+	if n > 0 {
+		c.pool.dials.cancelProbes()
+	}
+	c.collectAll(now)
+	if err != nil {
+		c.fail(err)
+	}
+	c.node.kickAll(now)
+	return n
 }
 
 // receive reads and decodes. It runs without Node.mu.
