@@ -102,7 +102,7 @@ func (k *chunk) add(command []byte) {
 }
 
 func (k *chunk) encodeOp(op *Op, row *kindRow) {
-	k.Request = row.encode(k.Request, *op)
+	k.Request = op.encode(k.Request)
 	k.Commands++
 	if row.atomic {
 		parts, _ := op.parts()

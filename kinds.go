@@ -37,7 +37,7 @@ const (
 	numKinds
 )
 
-// A kindRow is all that the engine knows of one kind of op.
+// A kindRow is all that the engine knows of one kind of op, apart from how [Op.encode] writes it.
 type kindRow struct {
 	name        string
 	writes      bool   // it is sent at most once
@@ -51,8 +51,6 @@ type kindRow struct {
 
 	cheaper spelling // what can take the place of its EVAL
 
-	// encode appends the op's command.
-	encode func(request []byte, op Op) []byte
 	// decode turns a reply that is no error into the result, and reports whether it fits.
 	decode func(reply []resp.Value, to *Result) bool
 	// noEffect reports whether an error reply to a write proves that it changed nothing.
@@ -63,137 +61,71 @@ type kindRow struct {
 // MSETEX would do that for a whole slot, but loses acknowledged writes during an
 // atomic slot migration. Deletes are not grouped, as the reply would be only a count.
 var kinds = [numKinds]kindRow{
-	opGet:           {name: "Get", group: "mget", stringsOnly: true, encode: onKey("get"), decode: decodeValue},
-	opGetWithTTL:    {name: "GetWithTTL", group: "multi", cheaper: dialect.Multi | dialect.EvalSHA, encode: encodeScript, decode: decodeTTLAndValue},
-	opExists:        {name: "Exists", encode: onKey("exists"), decode: decodeCount},
-	opReadCommand:   {name: "Command", prebuilt: true, encode: encodeCommand, decode: decodeReply},
-	opCursorCommand: {name: "Command", prebuilt: true, primaryOnly: true, encode: encodeCommand, decode: decodeReply},
-	opEvalRO:        {name: "EvalRO", prebuilt: true, cheaper: dialect.EvalSHARO, encode: encodeScript, decode: decodeReply},
-	opAtomicRead:    {name: "Atomic", prebuilt: true, atomic: true, primaryOnly: true, encode: encodeAtomic},
+	opGet:           {name: "Get", group: "mget", stringsOnly: true, decode: decodeValue},
+	opGetWithTTL:    {name: "GetWithTTL", group: "multi", cheaper: dialect.Multi | dialect.EvalSHA, decode: decodeTTLAndValue},
+	opExists:        {name: "Exists", decode: decodeCount},
+	opReadCommand:   {name: "Command", prebuilt: true, decode: decodeReply},
+	opCursorCommand: {name: "Command", prebuilt: true, primaryOnly: true, decode: decodeReply},
+	opEvalRO:        {name: "EvalRO", prebuilt: true, cheaper: dialect.EvalSHARO, decode: decodeReply},
+	opAtomicRead:    {name: "Atomic", prebuilt: true, atomic: true, primaryOnly: true},
 
 	opGetAndExpire: {
 		name: "GetAndExpire", writes: true, repeatable: true, needsTTL: true, stringsOnly: true,
-		encode: encodeGetAndExpire, decode: decodeValue, noEffect: errorreply.NoEffect,
+		decode: decodeValue, noEffect: errorreply.NoEffect,
 	},
 	opPut: {
 		name: "Put", writes: true, repeatable: true, group: "mset",
-		encode: set(""), decode: decodeOK(Unknown), noEffect: errorreply.NoEffect,
+		decode: decodeOK(Unknown), noEffect: errorreply.NoEffect,
 	},
 	opPutIfAbsent: {
 		name: "PutIfAbsent", writes: true,
-		encode: set("nx"), decode: decodeOK(Conflict), noEffect: errorreply.NoEffect,
+		decode: decodeOK(Conflict), noEffect: errorreply.NoEffect,
 	},
 	opPutIfPresent: {
 		name: "PutIfPresent", writes: true, repeatable: true,
-		encode: set("xx"), decode: decodeOK(NotFound), noEffect: errorreply.NoEffect,
+		decode: decodeOK(NotFound), noEffect: errorreply.NoEffect,
 	},
 	opPutIfEqual: {
 		name: "PutIfEqual", writes: true, cheaper: dialect.SetIfEq | dialect.EvalSHA,
-		encode: encodeScript, decode: decodeCount, noEffect: stoppedBeforeWrite,
+		decode: decodeCount, noEffect: stoppedBeforeWrite,
 	},
 	opDelete: {
 		name: "Delete", writes: true, repeatable: true,
-		encode: onKey("unlink"), decode: decodeCount, noEffect: errorreply.NoEffect,
+		decode: decodeCount, noEffect: errorreply.NoEffect,
 	},
 	opDeleteIfEqual: {
 		name: "DeleteIfEqual", writes: true, cheaper: deleteIf | dialect.EvalSHA,
-		encode: encodeScript, decode: decodeCount, noEffect: stoppedBeforeWrite,
+		decode: decodeCount, noEffect: stoppedBeforeWrite,
 	},
 	opExpire: {
 		name: "Expire", writes: true, repeatable: true, needsTTL: true,
-		encode: encodeExpire, decode: decodeCount, noEffect: errorreply.NoEffect,
+		decode: decodeCount, noEffect: errorreply.NoEffect,
 	},
 	opIncrement: {
 		name: "Increment", writes: true, cheaper: dialect.IncrEx | dialect.EvalSHA,
-		encode: encodeIncrement, decode: decodeInteger, noEffect: errorreply.NoEffect,
+		decode: decodeInteger, noEffect: errorreply.NoEffect,
 	},
 	opWriteCommand: {
 		name: "Command", writes: true, prebuilt: true,
-		encode: encodeCommand, decode: decodeReply, noEffect: errorreply.NoEffect,
+		decode: decodeReply, noEffect: errorreply.NoEffect,
 	},
 	opScript: {
 		name: "Script", writes: true, prebuilt: true, cheaper: dialect.EvalSHA,
-		encode: encodeScript, decode: decodeReply, noEffect: errorreply.ScriptNotRun,
+		decode: decodeReply, noEffect: errorreply.ScriptNotRun,
 	},
 	opEval: {
 		name: "Eval", writes: true, prebuilt: true, cheaper: dialect.EvalSHA,
-		encode: encodeScript, decode: decodeReply, noEffect: errorreply.ScriptNotRun,
+		decode: decodeReply, noEffect: errorreply.ScriptNotRun,
 	},
 	opAtomicWrite: {
 		name: "Atomic", writes: true, prebuilt: true, atomic: true,
-		encode: encodeAtomic, noEffect: errorreply.NoEffect,
+		noEffect: errorreply.NoEffect,
 	},
 }
 
 // stoppedBeforeWrite is the rule for a script that writes last.
 func stoppedBeforeWrite(reply string) bool {
 	return errorreply.NoEffect(reply) || errorreply.FromScript(reply)
-}
-
-// begin appends the start of a command that has n more args after its key.
-func begin(request []byte, name, key string, n int) []byte {
-	return resp.AppendArg(resp.AppendArg(resp.AppendArray(request, 2+n), name), key)
-}
-
-// appendTTL appends ttl, which is positive, in milliseconds and rounded up.
-func appendTTL(request []byte, ttl time.Duration) []byte {
-	return resp.AppendInt(request, int64((ttl-1)/time.Millisecond+1))
-}
-
-// expiryArgs returns how many args appendExpiry adds.
-func expiryArgs(ttl time.Duration) int {
-	if ttl > 0 {
-		return 2
-	}
-	return 0
-}
-
-func appendExpiry(request []byte, ttl time.Duration) []byte {
-	if ttl > 0 {
-		return appendTTL(resp.AppendArg(request, "px"), ttl)
-	}
-	return request
-}
-
-func onKey(name string) func([]byte, Op) []byte {
-	head := resp.AppendArg(resp.AppendArray(nil, 2), name)
-	return func(request []byte, op Op) []byte { return resp.AppendArg(append(request, head...), op.key) }
-}
-
-func set(condition string) func([]byte, Op) []byte {
-	return func(request []byte, op Op) []byte {
-		request = begin(request, "set", op.key, 1+min(len(condition), 1)+expiryArgs(op.ttl))
-		request = resp.AppendArg(request, op.value)
-		if condition != "" {
-			request = resp.AppendArg(request, condition)
-		}
-		return appendExpiry(request, op.ttl)
-	}
-}
-
-func encodeGetAndExpire(request []byte, op Op) []byte {
-	return appendExpiry(begin(request, "getex", op.key, 2), op.ttl)
-}
-
-func encodeExpire(request []byte, op Op) []byte {
-	return appendTTL(begin(request, "pexpire", op.key, 1), op.ttl)
-}
-
-func encodeIncrement(request []byte, op Op) []byte {
-	if op.ttl == 0 {
-		return resp.AppendInt(begin(request, "incrby", op.key, 1), op.by)
-	}
-	return encodeScript(request, op)
-}
-
-func encodeAtomic(request []byte, op Op) []byte {
-	_, commands := op.parts()
-	return append(request, commands...)
-}
-
-func encodeCommand(request []byte, op Op) []byte {
-	request = resp.AppendArg(append(request, op.request[:op.keyAt]...), op.key)
-	return append(request, op.request[op.keyAt:]...)
 }
 
 func decodeValue(reply []resp.Value, to *Result) bool {

@@ -14,7 +14,10 @@ func TestEveryKindOfOpHasAWholeRow(t *testing.T) {
 	for kind := opNone + 1; kind < numKinds; kind++ {
 		row := kinds[kind]
 		assert.NotEmpty(t, row.name, kind)
-		assert.NotNil(t, row.encode, kind)
+		if !row.prebuilt {
+			op := Op{kind: kind, key: "k", ttl: time.Second}
+			assert.Equal(t, row.cheaper != 0, string(resp.CommandName(op.encode(nil))) == "eval", kind)
+		}
 		assert.Equal(t, row.atomic, row.decode == nil, kind)
 		assert.Equal(t, row.writes, row.noEffect != nil, kind)
 	}

@@ -174,7 +174,7 @@ func Atomic(ops ...Op) Op {
 	var moreKeys []string
 	for i := range ops {
 		start, row := len(op.request), &kinds[ops[i].kind]
-		op.request = row.encode(op.request, ops[i])
+		op.request = ops[i].encode(op.request)
 		op.request[i] = byte(ops[i].kind)
 		for key := range ops[i].keys {
 			if key != op.key {

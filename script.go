@@ -116,10 +116,6 @@ func (op *Op) source() string {
 	return ""
 }
 
-func encodeScript(request []byte, op Op) []byte {
-	return appendScript(request, &op, "eval", op.source())
-}
-
 // nilUnlessKeysExist returns source as a replica must run it, on the same line numbers. A
 // replica takes a key that has migrated for a missing one, and a script can turn that into
 // any answer. Nil has the primary asked instead.

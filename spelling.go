@@ -92,7 +92,7 @@ func (s *speller) append(request []byte, op *Op, as spelling) (_ []byte, command
 	}
 
 	if op.cheaper()&byDigest&s.offered == 0 {
-		return encodeScript(request, *op), 1, 0
+		return op.encode(request), 1, 0
 	}
 	sent := true
 	if source := op.source(); source != s.last.Source || s.last.Digest == "" {
