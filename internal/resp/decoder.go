@@ -28,6 +28,8 @@ const (
 
 	// Allocate at most this much for a string, or for a list, before its bytes arrive.
 	firstRoom, firstElements = 64 << 10, 2 << 10
+
+	longestInteger = len(":-9223372036854775808")
 )
 
 // ErrProtocol marks bytes that are not a reply. Its text never quotes them.
@@ -83,7 +85,7 @@ func (d *Decoder) Decode(values []Value, p []byte, want int) (_ []Value, used, r
 	for len(rest) > 0 && d.want > 0 && err == nil {
 		if d.need > 0 {
 			rest, err = d.readBody(rest)
-		} else if rest = d.readWholeStrings(rest); len(rest) > 0 && d.want > 0 {
+		} else if rest = d.readScalars(rest); len(rest) > 0 && d.want > 0 {
 			rest, err = d.readLine(rest)
 		}
 	}
@@ -100,20 +102,35 @@ func (d *Decoder) Between() bool { return d.need == 0 && len(d.line) == 0 && len
 // Pending returns how many more bytes the string being read claims to have.
 func (d *Decoder) Pending() int { return d.need }
 
-// readWholeStrings is the fast path. It takes the bulk strings that p starts
-// with and holds whole.
-func (d *Decoder) readWholeStrings(p []byte) []byte {
+// readScalars is the fast path. It takes the strings, short statuses and integers that p
+// starts with and holds whole.
+func (d *Decoder) readScalars(p []byte) []byte {
 	if len(d.line) > 0 || d.hidden > 0 {
 		return p
 	}
-	for d.want > 0 && len(p) > 0 && p[0] == '$' {
-		size, digits := leadingNumber(p[1:])
-		start := len("$\r\n") + digits
-		end := start + size
-		if digits == 0 || end+2 > len(p) || string(p[start-2:start]) != "\r\n" || string(p[end:end+2]) != "\r\n" {
+	for d.want > 0 && len(p) > 0 {
+		kind, start, end := Number, 1, 1
+		switch p[0] {
+		case '$':
+			size, digits := leadingNumber(p[1:])
+			kind, start = String, len("$\r\n")+digits
+			if end = start + size; digits == 0 || start > len(p) || string(p[start-2:start]) != "\r\n" {
+				return p
+			}
+		case '+':
+			kind = Status
+			fallthrough
+		case ':':
+			for end < min(len(p), longestInteger) && p[end] > '\r' { // It is too short for IndexByte to pay.
+				end++
+			}
+		default:
+			return p
+		}
+		if end+2 > len(p) || string(p[end:end+2]) != "\r\n" {
 			break
 		}
-		d.add(String, d.keep(p[start:end]))
+		d.add(kind, d.keep(p[start:end]))
 		p = p[end+2:]
 	}
 	return p
