@@ -11,8 +11,6 @@ type baseline struct {
 	base   time.Duration // what a chunk took before the climb
 	target time.Duration // how much queueing the callers can afford on top of that
 
-	jumped time.Duration // how much of the base has come in jumps during the last round trip
-
 	// climb adds up the rises and falls of latency, up to the target. That takes three rises
 	// at least, since a stall shows as one and a longer route as two.
 	climb     time.Duration
@@ -32,16 +30,16 @@ func (b *baseline) observe(s sample, limited bool, now time.Time) (futile bool) 
 	switch {
 	case b.base == 0:
 		b.base = s.took
-	case !limited:
-		b.follow(s, now)
+	case !limited: // The base follows a latency that has jumped or is level.
+		if s.took < s.budget && (s.jump || now.Sub(b.climbedAt) > 2*s.took) {
+			b.base = s.took
+		}
 	case s.took <= b.base+b.target/2 || s.took > s.budget/8*7:
 		b.plateau = plateau{overAt: now}
 	case b.plateau.observe(s, b.goal(s), now):
 		b.base, b.plateau, futile = b.plateau.height, plateau{overAt: now}, true
 	}
-	if fall := b.base - s.took; fall > 0 {
-		b.base, b.jumped = s.took, max(b.jumped-fall, 0)
-	}
+	b.base = min(b.base, s.took)
 
 	target := max(3*tick, b.base/8)
 	if slack := s.budget - b.base; slack > 0 {
@@ -50,21 +48,6 @@ func (b *baseline) observe(s sample, limited bool, now time.Time) (futile bool) 
 	b.target = min(cmp.Or(b.target, target), target+target/2)
 	b.target += (target - b.target) / 8
 	return futile
-}
-
-// follow raises the base of a lane with no limit to a latency that has jumped or is level.
-func (b *baseline) follow(s sample, now time.Time) {
-	if !s.stalled {
-		b.jumped = 0
-	}
-	switch affordable := s.took < s.budget; {
-	case s.jump && affordable:
-		b.base, b.jumped = s.took, b.jumped+s.took-b.base
-	case s.rise > b.jumped/5 && s.rise < b.jumped*3/2: // It goes on rising, so the jumps were the start of a climb.
-		b.base, b.jumped = max(b.base-b.jumped, 1), 0
-	case affordable && now.Sub(b.climbedAt) > 2*s.took:
-		b.base = max(b.base, s.took)
-	}
 }
 
 // overloaded reports whether s shows a growing queue.

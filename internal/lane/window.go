@@ -79,10 +79,8 @@ func (w *window) observe(s sample, backlog int, now time.Time) {
 		gap = min(gap, w.service)
 	case w.limit > 0 && s.stalled && gap < w.service/32: // Replies that come at once were held up, while the node did work.
 		gap = w.service
-	case w.limit > 0 && (shed < sure || queueing < b.target/16): // After a quick reply, much of the gap was idle time.
-		gap = min(gap, queueing+w.service/2)
 	case w.limit > 0: // If idle time counted in full, a low limit would lower the rate, and that the limit.
-		gap = min(gap, queueing+w.service*3/4)
+		gap = min(gap, queueing+w.service/2)
 	}
 	w.observeRate(s.cost, gap)
 	// The lane's ceiling can keep latency from climbing. The overload then shows in what is shed.
