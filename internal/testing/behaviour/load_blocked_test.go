@@ -40,6 +40,22 @@ func TestReadsAreServedWhileWritesAreBlocked(t *testing.T) {
 	})
 }
 
+// With only writes under way, the node looks as if it had stalled.
+func TestALargeReadDoesNotWaitForBlockedWrites(t *testing.T) {
+	onOpen(t, func(t *testing.T, f *fixture) {
+		var gate writeGate
+		f.net.Base = gate.before(f.cluster)
+		f.setDistance(time.Millisecond)
+		reads := readsOf(rig.KeysOn(f.cluster, 0, 200, "many:"))
+		f.do(reads...)
+		open := gate.shut()
+		writes := f.offer(5, trickle, time.Minute, writesOf(rig.KeysOn(f.cluster, 0, 1, "written:"), 10))
+		assertNoneFails(t, f.offer(1, 0, deadline, reads)())
+		open()
+		assertNoneFails(t, writes())
+	})
+}
+
 func checkReadsBesideBlockedWrites(t *testing.T, f *fixture, gap, budget time.Duration, pause func() (unpause func())) {
 	const writes = 60 // more than there are connections
 	keys, written := f.storeSmall(10), rig.KeysOn(f.cluster, 0, 1, "written:")

@@ -89,7 +89,9 @@ func TestScenariosThatOnceFailed(t *testing.T) {
 		426:  "jumps in jitter do not take the base below the distance",
 		545:  "a longer route at half of capacity",
 		560:  "cold clients ask for no layout that a handshake has told",
+		589:  "the limit leaves room for jitter",
 		789:  "a stall says nothing of the rate, also under a limit",
+		794:  "a latency that stays over the goal under a limit is the route's",
 		862:  "a far node's first connection is not spent on calls that are too late",
 		985:  "jitter hides the jumps of a longer route",
 		1000: "calls that wait for the first layout are sent oldest first",
@@ -106,11 +108,15 @@ func TestScenariosThatOnceFailed(t *testing.T) {
 		1715: "a far node is not dialled in a stall of under a second",
 		1772: "the need for time does not outlast a change of deadlines",
 		1926: "jitter and a burst near capacity",
+		1935: "no new call overtakes those that a stall's backlog keeps waiting",
 		1959: "a longer route on a cold client",
+		2068: "a steep climb is not a series of jumps",
 		2920: "the first bytes after a stall end the probes' handshakes",
 		3370: "a limit that leaves the node idle does not lower itself",
 		3466: "a short queue hides a part of a longer route's second jump",
+		3624: "jitter is not the second jump of a longer route",
 		3724: "a longer route between stalls, under a limit",
+		5861: "idle time does not lower the rate under a limit",
 	} {
 		if c := compare(t, draw(seed), newOpened); len(c.faults()) > 0 {
 			t.Errorf("%s: %s: %v", weather, strings.Join(c.faults(), ", "), c)
