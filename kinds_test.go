@@ -1,6 +1,7 @@
 package redisbatch
 
 import (
+	"bytes"
 	"math"
 	"testing"
 	"time"
@@ -14,10 +15,9 @@ func TestEveryKindOfOpHasAWholeRow(t *testing.T) {
 	for kind := opNone + 1; kind < numKinds; kind++ {
 		row := kinds[kind]
 		assert.NotEmpty(t, row.name, kind)
-		if !row.prebuilt {
-			op := Op{kind: kind, key: "k", ttl: time.Second}
-			assert.Equal(t, row.cheaper != 0, string(resp.CommandName(op.encode(nil))) == "eval", kind)
-		}
+		// A kind that encode has no case for would be sent as a script.
+		op := Op{kind: kind, ttl: time.Second, request: multiCommand, keyAt: int32(len(multiCommand)), extra: &opExtra{}}
+		assert.Equal(t, row.cheaper != 0, bytes.HasPrefix(resp.CommandName(op.encode(nil)), []byte("eval")), kind)
 		assert.Equal(t, row.atomic, row.decode == nil, kind)
 		assert.Equal(t, row.writes, row.noEffect != nil, kind)
 	}
