@@ -9,11 +9,11 @@ import (
 // contender's speed, with redisbatch's as 1.
 func drawChart(outcomes []outcome) []byte {
 	const (
-		width, left, top = 800, 260, 70
+		width, left, top = 800, 260, 86
 		bar, gap         = 10, 12
 	)
 	series := []struct{ name, colour string }{
-		{nameOurs, "#c2410c"}, {nameDoMulti, "#1d4ed8"}, {nameMGet, "#93c5fd"},
+		{nameOurs, "#c2410c"}, {nameDo, "#6d28d9"}, {nameDoMulti, "#1d4ed8"}, {nameMGet, "#93c5fd"},
 		{namePipeline, "#15803d"}, {nameAuto, "#86efac"}, {nameRawSockets, "#a3a3a3"},
 	}
 	fastest := 1.0

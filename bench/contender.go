@@ -2,7 +2,6 @@ package main
 
 import (
 	"context"
-	"net"
 
 	"github.com/redis/go-redis/v9"
 
@@ -20,24 +19,13 @@ type contender struct {
 	close        func()
 }
 
-// A site is the servers of a cell, and the way to reach them.
-type site struct {
-	addrs  []string
-	nodeOf func(key string) int
-	dial   func(ctx context.Context, network, addr string) (net.Conn, error)
-}
-
-func (s *session) site(c cell) site {
-	cluster := s.cluster(max(c.primaries, 3))
-	return site{cluster.Addrs(), cluster.NodeOf, dialerWithLatency(cluster.Addrs(), c.latency)}
-}
-
 const (
 	nameOurs       = "redisbatch Open"
 	nameNew        = "redisbatch New"
 	namePipeline   = "go-redis pipeline"
 	nameAuto       = "go-redis AsyncAutoPipeline"
 	nameDoMulti    = "rueidis DoMulti"
+	nameDo         = "rueidis Do"
 	nameMGet       = "rueidis MGet"
 	nameLoop       = "loop of GETs"
 	nameCrossSlot  = "go-redis cross-slot MGET"
@@ -46,7 +34,7 @@ const (
 
 // newClient returns a Client from Open with the default options.
 func newClient(at site) (client *redisbatch.Client, closeClient func()) {
-	client = must(redisbatch.Open(&redis.ClusterOptions{Addrs: at.addrs, Dialer: at.dial}, nil))
+	client = must(redisbatch.OpenUniversal(at.options(), nil))
 	return client, func() { check(client.Close()) }
 }
 
@@ -56,7 +44,7 @@ func ours(at site, c cell) contender {
 }
 
 func oursOnGoRedis(at site, c cell) contender {
-	rdb := redis.NewClusterClient(&redis.ClusterOptions{Addrs: at.addrs, Dialer: at.dial})
+	rdb := redis.NewUniversalClient(at.options())
 	return contenderOf(nameNew, must(redisbatch.New(rdb, nil)), func() { check(rdb.Close()) }, c)
 }
 

@@ -9,8 +9,16 @@ import (
 )
 
 // newGoRedis returns a client with a connection for every caller.
-func newGoRedis(at site, c cell) *redis.ClusterClient {
-	return redis.NewClusterClient(&redis.ClusterOptions{Addrs: at.addrs, Dialer: at.dial, PipelinePoolSize: max(c.callers, 10)})
+func newGoRedis(at site, c cell) redis.UniversalClient {
+	opts := at.options()
+	opts.PipelinePoolSize = max(c.callers, 10)
+	return redis.NewUniversalClient(opts)
+}
+
+var autoPipelineTunings = map[string]*redis.AutoPipelineOptions{
+	"":            nil,
+	"unordered":   {Unordered: true, MaxConcurrentBatches: 4, MaxBatchSize: 1000},
+	"full duplex": {FullDuplex: true},
 }
 
 func goRedisContenders(at site, c cell) []contender {
@@ -21,11 +29,7 @@ func goRedisContenders(at site, c cell) []contender {
 		return nil
 	}
 	all := []contender{goRedisPipeline(at, c)}
-	for tuning, opts := range map[string]*redis.AutoPipelineOptions{
-		"":            nil,
-		"unordered":   {Unordered: true, MaxConcurrentBatches: 4, MaxBatchSize: 1000},
-		"full duplex": {FullDuplex: true},
-	} {
+	for tuning, opts := range autoPipelineTunings {
 		rdb := newGoRedis(at, c)
 		auto := must(rdb.AsyncAutoPipelineWithOptions(opts))
 		all = append(all, contender{nameAuto, tuning, func(tasks []task) batch {
@@ -35,7 +39,10 @@ func goRedisContenders(at site, c cell) []contender {
 		}, func() { check(errors.Join(auto.Close(), rdb.Close())) }})
 	}
 	if c.action == get && c.keys <= 1000 {
-		all = append(all, getLoop(at, c), crossSlotMGet(at, c))
+		all = append(all, getLoop(at, c))
+		if at.isCluster() {
+			all = append(all, crossSlotMGet(at, c))
+		}
 	}
 	return all
 }
@@ -57,7 +64,7 @@ func goRedisPipeline(at site, c cell) contender {
 // node. A cluster's TxPipeline takes only one slot, and so a round trip for each
 // key. This way is much faster, although it follows no redirect.
 func goRedisTransactions(at site, c cell) contender {
-	rdb := newGoRedis(at, c)
+	rdb := newGoRedis(at, c).(*redis.ClusterClient)
 	return contender{namePipeline, "", func(tasks []task) batch {
 		execs := make([]*redis.Cmd, len(tasks))
 		return func(ctx context.Context) (err error) {
@@ -168,7 +175,7 @@ func getLoop(at site, c cell) contender {
 }
 
 func crossSlotMGet(at site, c cell) contender {
-	rdb := newGoRedis(at, c)
+	rdb := newGoRedis(at, c).(*redis.ClusterClient)
 	rdb.SetCommandInfoResolver(rdb.NewDynamicResolver())
 	return contender{nameCrossSlot, "", func(tasks []task) batch {
 		keys, all := keysOf(tasks), make([]*task, len(tasks))

@@ -15,6 +15,8 @@ import (
 	"runtime/pprof"
 	"time"
 
+	"github.com/redis/go-redis/v9/logging"
+
 	"github.com/redisbatch/redisbatch/internal/testing/realcluster"
 )
 
@@ -27,10 +29,12 @@ type session struct {
 	only     *regexp.Regexp
 	chart    string
 	clusters map[int]*realcluster.Cluster // by number of primaries
+	stops    []func()                     // of the servers that only the present cell uses
 }
 
 func main() {
 	log.SetFlags(0)
+	logging.Disable() // go-redis logs each Sentinel that it picks.
 	s := &session{selected: regexp.MustCompile(""), only: regexp.MustCompile(""), clusters: map[int]*realcluster.Cluster{}}
 	flag.IntVar(&s.rounds, "rounds", 61, "interleaved rounds of each cell")
 	flag.DurationVar(&s.slice, "slice", 25*time.Millisecond, "how long a contender runs in one round")
@@ -51,6 +55,7 @@ func main() {
 	defer cancel()
 	s.ctx = ctx
 	defer func() {
+		s.stopServers()
 		for _, cluster := range s.clusters {
 			cluster.Close()
 		}

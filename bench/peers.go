@@ -25,11 +25,24 @@ var cells = []cell{
 	{name: "HMGET of 5 fields on 1,000", keys: 1000, action: hmget, valueSize: 16},
 	{name: "HSET with EXPIRE on 1,000", keys: 1000, action: hsetWithExpire, valueSize: 16},
 	{name: "HSET with EXPIRE, peers routed by hand", keys: 1000, action: hsetWithExpire, valueSize: 16, byHand: true},
+
+	{name: "large: put 100 of 64 KiB", keys: 100, valueSize: 64 << 10, action: put},
+	{name: "large: get 100 of 64 KiB", keys: 100, valueSize: 64 << 10},
+	{name: "large: get 8 of 1 MiB", keys: 8, valueSize: 1 << 20},
+	{name: "one key, 1 caller", keys: 1},
+	{name: "one key, 16 callers", keys: 1, callers: 16},
+	{name: "one key, 256 callers", keys: 1, callers: 256},
+	{name: "one key, 256 callers, single server", keys: 1, callers: 256, on: singleServer},
+	{name: "TLS: get 1,000", keys: 1000, on: clusterWithTLS},
+	{name: "TLS: get 100 of 64 KiB", keys: 100, valueSize: 64 << 10, on: clusterWithTLS},
+	{name: "TLS: 64 callers get 1", keys: 1, callers: 64, on: clusterWithTLS},
+	{name: "Sentinel: get 1,000", keys: 1000, on: behindSentinel},
+	{name: "Sentinel: 64 callers get 1", keys: 1, callers: 64, on: behindSentinel},
 }
 
 var (
-	peers   = []string{namePipeline, nameAuto, nameDoMulti, nameMGet}
-	columns = slices.Concat([]string{nameOurs, nameNew}, peers, []string{nameLoop, nameCrossSlot, nameRawSockets})
+	peers   = []string{namePipeline, nameAuto, nameDo, nameDoMulti, nameMGet, nameLoop}
+	columns = slices.Concat([]string{nameOurs, nameNew}, peers, []string{nameCrossSlot, nameRawSockets})
 )
 
 // An outcome is the best entrant of each name in one cell.
@@ -55,8 +68,8 @@ func (s *session) compareWithPeers() {
 	for _, c := range cells {
 		if s.selected.MatchString(c.name) {
 			at := s.site(c)
-			outcomes = append(outcomes, s.runCell(at, c, slices.Concat(
-				[]contender{ours(at, c), oursOnGoRedis(at, c), rawSockets(at, c)}, goRedisContenders(at, c), rueidisContenders(at, c))))
+			outcomes = append(outcomes, s.runCell(at, c, contendersFor(at, c)))
+			s.stopServers()
 		}
 	}
 	for _, c := range serviceCells {
@@ -95,6 +108,14 @@ func (s *session) compareWithPeers() {
 	if s.chart != "" {
 		check(os.WriteFile(s.chart, drawChart(outcomes), 0o644))
 	}
+}
+
+func contendersFor(at site, c cell) []contender {
+	all := []contender{ours(at, c), oursOnGoRedis(at, c), rawSockets(at, c)}
+	if c.keys == 1 {
+		return append(all, oneKeyPeers(at, c)...)
+	}
+	return slices.Concat(all, goRedisContenders(at, c), rueidisContenders(at, c))
 }
 
 func (o outcome) each(names []string, text func(*entrant) string) []string {

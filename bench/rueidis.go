@@ -10,23 +10,34 @@ import (
 	"github.com/redis/rueidis"
 
 	"github.com/redisbatch/redisbatch"
+	"github.com/redisbatch/redisbatch/internal/testing/realcluster"
 )
 
 func newRueidis(at site, opts rueidis.ClientOption) rueidis.Client {
 	opts.InitAddress, opts.DisableCache = at.addrs, true
+	if at.deployment == behindSentinel {
+		opts.InitAddress, opts.Sentinel.MasterSet = at.sentinels, realcluster.MasterName
+	}
 	opts.DialCtxFn = func(ctx context.Context, addr string, _ *net.Dialer, _ *tls.Config) (net.Conn, error) {
 		return at.dial(ctx, "tcp", addr)
 	}
 	return must(rueidis.NewClient(opts))
 }
 
-func rueidisContenders(at site, c cell) (all []contender) {
+func rueidisTunings(c cell) map[string]rueidis.ClientOption {
 	tunings := map[string]rueidis.ClientOption{"": {}}
 	if c.callers > 1 {
 		tunings["MaxFlushDelay"] = rueidis.ClientOption{MaxFlushDelay: 20 * time.Microsecond}
 		tunings["PipelineMultiplex"] = rueidis.ClientOption{PipelineMultiplex: 2}
+		if c.on >= singleServer { // where the default is four connections
+			tunings["PipelineMultiplex"] = rueidis.ClientOption{PipelineMultiplex: -1}
+		}
 	}
-	for tuning, opts := range tunings {
+	return tunings
+}
+
+func rueidisContenders(at site, c cell) (all []contender) {
+	for tuning, opts := range rueidisTunings(c) {
 		client := newRueidis(at, opts)
 		doMulti := rueidisDoMulti
 		switch {

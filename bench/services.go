@@ -73,9 +73,15 @@ func eachTask(steps func(t task) []step) func([]task) []step {
 	}
 }
 
-// longScript is as long as a typical rate limiter's or job queue's, and does little.
-var longScript = strings.Repeat("-- A line of the commentary that such scripts come with.\n", 27) +
-	"return redis.call('INCRBY', KEYS[1], ARGV[1])"
+// scriptOf returns a script that does little, after so many lines of comment.
+func scriptOf(lines int) string {
+	return strings.Repeat("-- A line of the commentary that such scripts come with.\n", lines) + "return redis.call('INCRBY', KEYS[1], ARGV[1])"
+}
+
+var (
+	longScript  = scriptOf(27) // as long as a typical rate limiter's
+	queueScript = scriptOf(4)  // as long as one that adds a job
+)
 
 var (
 	ttlSeconds = strconv.Itoa(int(ttl.Seconds()))
@@ -126,6 +132,13 @@ var serviceCells = []serviceCell{
 			[]command{{head: []string{"EVALSHA", redis.NewScript(longScript).Hash(), "1"}, key: key, tail: []string{"1"}, count: counter()}},
 		}}
 	})},
+	{cell: cell{name: "a queue's 1,000 scripts on one key", keys: 1}, steps: eachTask(func(t task) []step {
+		key := t.key + ":n"
+		return slices.Repeat([]step{{
+			func() redisbatch.Op { return redisbatch.Script(queueScript, key, 1, t.value) },
+			[]command{{head: []string{"EVALSHA", redis.NewScript(queueScript).Hash(), "1"}, key: key, tail: []string{"1", t.value}, count: counter()}},
+		}}, 1000)
+	})},
 	{cell: cell{name: "GetWithTTL 1,000", keys: 1000, action: putWithTTL}, steps: eachTask(func(t task) []step {
 		return []step{{
 			func() redisbatch.Op { return redisbatch.GetWithTTL(t.key) },
@@ -146,6 +159,7 @@ func (s *session) runServiceCell(c serviceCell) (outcome, bool) {
 		}
 	}
 	check(rdb.ScriptLoad(s.ctx, longScript).Err())
+	check(rdb.ScriptLoad(s.ctx, queueScript).Err())
 
 	steps := c.steps(c.tasks(0))
 	var commands []command

@@ -64,6 +64,7 @@ type cell struct {
 	tags      int // 0 for scattered keys
 	callers   int // default 1
 	primaries int // default 3
+	on        deployment
 	latency   time.Duration
 	byHand    bool // the peers go to each node's own client, and so follow no redirect
 }
