@@ -17,6 +17,7 @@ import (
 
 	"github.com/redisbatch/redisbatch/internal/direct"
 	"github.com/redisbatch/redisbatch/internal/goredis"
+	"github.com/redisbatch/redisbatch/internal/inflight"
 	"github.com/redisbatch/redisbatch/internal/lane"
 	"github.com/redisbatch/redisbatch/internal/topology"
 	"github.com/redisbatch/redisbatch/internal/track"
@@ -34,6 +35,7 @@ type Client struct {
 	readOnlyConns bool           // go-redis has sent READONLY on its connections
 
 	hedger        hedger
+	active        inflight.Calls
 	running       atomic.Int32 // calls
 	closing       atomic.Bool  // new calls are refused
 	calls, chunks sync.Pool
@@ -213,7 +215,13 @@ func (c *Client) Do(ctx context.Context, ops []Op) ([]Result, error) {
 	return c.run(ctx, "Do", input{len: len(ops), ops: ops})
 }
 
-// run carries out a call of any of the four methods, between its CallStart and CallEnd hooks.
+// DoOne is [Client.Do] for one op. The error is the Result's.
+func (c *Client) DoOne(ctx context.Context, op Op) Result {
+	results, _ := c.run(ctx, "DoOne", input{len: 1, ops: []Op{op}})
+	return results[0]
+}
+
+// run carries out a call of any of the methods, between its CallStart and CallEnd hooks.
 func (c *Client) run(ctx context.Context, method string, in input) ([]Result, error) {
 	hooks := &c.opts.Hooks
 	start := time.Now()

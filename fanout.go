@@ -41,6 +41,8 @@ type call struct {
 
 // run leaves every item finished.
 func (c *call) run(start time.Time) {
+	c.client.active.Enter()
+	defer c.client.active.Leave()
 	c.client.running.Add(1)
 	defer c.client.running.Add(-1)
 	if err := c.prepare(start); err != nil {
@@ -98,7 +100,7 @@ func (c *call) prepare(start time.Time) error {
 // calls wait, and no longer than their limit on silence.
 // It is also where a Client that is closing turns calls away.
 func (c *Client) awaitTable(ctx context.Context, now time.Time) error {
-	if c.closing.Load() {
+	if c.closing.Load() || c.active.Closed() {
 		return errClosed
 	}
 	if !c.table.Loaded() {
