@@ -191,31 +191,141 @@ type (
 	}
 )
 
-var entries = map[string]bool{ // whether each is taken for a rename
-	`{"ID":1,"name":"a","home":{"city":"c"}}`:                            false,
-	`{"ID":1,"home":null}`:                                               false, // name was added
-	`{"ID":1,"age":3,"name":"a","home":null,"past":{},"extra":1}`:        false, // age was dropped
-	`{"ID":1,"name":"a","home":{"city":"c","zip":"z","x":[{}]}}`:         false,
-	` { "home" : null , "NAME" : "\"\\" , "\u0049D" : 1 } `:              false,
-	`{"ID":1,"name":"a","home":null,"extra":{"anything":[1,{"b":"}"}]}}`: false,
-	`null`: false,
+// entries has the field that each lacks, or "".
+var entries = map[string]string{
+	`{"ID":1,"name":"a","home":{"city":"c"}}`:                            "",
+	`{"ID":1,"age":3,"name":"a","home":null,"past":{},"extra":1}`:        "", // age was dropped
+	`{"ID":1,"age":3,"name":"a","home":null}`:                            "",
+	`{"ID":1,"name":"a","home":{"city":"c","zip":"z","x":[{}]}}`:         "",
+	`{"ID":1,"name":"a","home":{"city":"c","banned":true}}`:              "", // It would not fit zip.
+	`{"ID":1,"name":"a","home":{"city":"c","county":""}}`:                "", // It would not fill zip.
+	`{"ID":1,"name":"a","home":{"county":"x","city":"c"}}`:               "", // It is not in zip's place.
+	` { "home" : null , "NAME" : "\"\\" , "\u0049D" : 1 } `:              "",
+	`{"ID":1,"name":"a","home":null,"extra":{"anything":[1,{"b":"}"}]}}`: "",
+	`null`: "",
 
-	`{"ID":1,"title":"a","home":null,"past":{},"extra":1}`:         true,
-	`{"Id2":1,"name":"a","home":null,"past":{},"extra":1}`:         true,
-	`{"ID":1,"name":"a","home":{"town":"c","zip":"z"}}`:            true,
-	`{"ID":1,"name":"a","home":{"city":"c","postcode":"z"}}`:       true,
-	`{"ID":1,"name":"a","home":null,"past":{"k":[{"town":""}]}}`:   true,
-	`{"ID":1,"name":"a","city":"c","home":{},"past":{},"extra":1}`: true, // city has moved
+	`{"ID":1,"home":null}`:                                         "Name",
+	`{"ID":1,"ID":1,"home":null}`:                                  "Name",
+	`{"ID":1,"name":"a"}`:                                          "Home",
+	`{"name":"a","home":null}`:                                     "ID",
+	`{"ID":1,"name":"a","home":{}}`:                                "City",
+	`{"ID":1,"title":"a","home":null,"past":{},"extra":1}`:         "Name",
+	`{"Id2":1,"name":"a","home":null,"past":{},"extra":1}`:         "ID",
+	`{"ID":1,"name":"a","home":{"town":"c","zip":"z"}}`:            "City",
+	`{"ID":1,"name":"a","home":{"city":"c","postcode":"z"}}`:       "Zip",
+	`{"ID":1,"name":"a","home":null,"past":{"k":[{"town":""}]}}`:   "City",
+	`{"ID":1,"name":"a","city":"c","home":{},"past":{},"extra":1}`: "City",
 }
 
-func TestARenamedFieldDoesNotDecode(t *testing.T) {
-	c := codecOf[user](t)
-	for data, renamed := range entries {
-		if _, err := c.Unmarshal([]byte(data)); renamed {
-			assert.ErrorContains(t, err, "rename", data)
-		} else {
-			assert.NoError(t, err, data)
-		}
+func lacks[V any](t *testing.T, data, field string) {
+	t.Helper()
+	if _, err := codecOf[V](t).Unmarshal([]byte(data)); field == "" {
+		assert.NoError(t, err, data)
+	} else {
+		assert.ErrorContains(t, err, "lacks field "+field+",", data)
+	}
+}
+
+// defaulted has a method that only decodes, so JSON writes its fields.
+type defaulted struct{ A, B int }
+
+func (d *defaulted) UnmarshalJSON(data []byte) error {
+	type plain defaulted
+	return json.Unmarshal(data, (*plain)(d))
+}
+
+func TestAnEntryThatLacksAFieldDoesNotDecode(t *testing.T) {
+	for data, field := range entries {
+		lacks[user](t, data, field)
+	}
+	type omitting struct {
+		When time.Time `json:",omitempty"` //nolint:modernize // JSON writes it all the same.
+		Pair [2]int    `json:",omitempty"`
+		Zero time.Time `json:",omitzero"`
+		None [0]int    `json:",omitempty"`
+	}
+	lacks[omitting](t, `{"When":null,"Pair":[]}`, "")
+	lacks[omitting](t, `{"Pair":[]}`, "When")
+	lacks[omitting](t, `{"When":null}`, "Pair")
+
+	type Audit struct {
+		By string
+		*Other
+		Note string `json:",omitempty"`
+	}
+	type audited struct{ *Audit }
+	lacks[audited](t, `{}`, "")
+	lacks[audited](t, `{"By":""}`, "")
+	lacks[audited](t, `{"Note":"n"}`, "By")
+	lacks[audited](t, `{"ID":1}`, "By")
+
+	lacks[[]defaulted](t, `[{"A":1,"B":2},{"A":1}]`, "B")
+}
+
+func TestTwoReleasesSettleOnTheEntryOfTheOneThatAddsAField(t *testing.T) {
+	type before struct {
+		Nick string `json:",omitempty"`
+		Name string
+		Age  int `json:",omitzero"`
+	}
+	type after struct {
+		before
+		Banned bool
+		Plan   string
+	}
+	older, err := codecOf[before](t).Marshal(before{Name: "a"})
+	require.NoError(t, err)
+	lacks[after](t, string(older), "Plan")
+	for _, banned := range []bool{false, true} {
+		newer, err := codecOf[after](t).Marshal(after{before{Name: "a"}, banned, "gold"})
+		require.NoError(t, err)
+		lacks[before](t, string(newer), "")
+	}
+}
+
+type (
+	// These encode and compare only their IDs.
+	account struct {
+		ID      int
+		Email   string
+		balance int
+		notes   []string
+	}
+	accounts []account
+
+	// decimal has several forms for one number.
+	decimal struct {
+		digits *big.Int
+		tens   int64
+	}
+	message struct{ state int } //nolint:unused // Only reflection looks at it.
+)
+
+func (a account) MarshalJSON() ([]byte, error)     { return json.Marshal(a.ID) }
+func (a *account) UnmarshalJSON(data []byte) error { return json.Unmarshal(data, &a.ID) }
+func (a account) Equal(b account) bool             { return a.ID == b.ID }
+func (a accounts) MarshalJSON() ([]byte, error)    { return json.Marshal([]account(a)) }
+func (a accounts) Equal(b accounts) bool           { return len(a) == len(b) }
+func (*message) ProtoReflect()                     {}
+
+func (d decimal) MarshalJSON() ([]byte, error) {
+	return json.Marshal(d.digits.Int64() * int64(math.Pow10(int(d.tens))))
+}
+func (d *decimal) UnmarshalJSON(data []byte) error { return json.Unmarshal(data, &d.digits) }
+
+func TestAnEqualMethodDoesNotExcuseAFieldThatIsLeftOut(t *testing.T) {
+	refused(t, account{ID: 1, Email: "café"}, "field Email")
+	refused(t, &account{ID: 1, balance: 5}, "field balance")
+	refused(t, accounts{{ID: 1, notes: []string{"café"}}}, "field notes")
+	same(t, account{ID: 1, notes: []string{}})
+	same(t, decimal{big.NewInt(1), 2})
+	same(t, struct{ time.Time }{time.Now().Truncate(time.Second)})
+}
+
+func TestTheRefusalOfAProtobufMessageSaysToSetACodec(t *testing.T) {
+	for _, err := range []error{refusal[*message](), refusal[struct{ Messages []*message }]()} {
+		assert.ErrorContains(t, err, "Set Config.Codec to one that calls proto.Marshal")
+		assert.NotContains(t, err.Error(), "tag it")
 	}
 }
 
@@ -236,21 +346,6 @@ func FuzzUnmarshal(f *testing.F) {
 		if err == nil {
 			_, err = c.Marshal(v)
 			require.NoError(t, err)
-		}
-	})
-}
-
-func BenchmarkUnmarshal(b *testing.B) {
-	data, c := []byte(`{"ID":123456,"name":"Ada Lovelace","home":{"city":"London","zip":"SW1Y 4JH"}}`), codecOf[user](b)
-	b.Run("checked", func(b *testing.B) {
-		for b.Loop() {
-			_, _ = c.Unmarshal(data)
-		}
-	})
-	b.Run("encoding/json", func(b *testing.B) {
-		for b.Loop() {
-			var v user
-			_ = json.Unmarshal(data, &v)
 		}
 	})
 }

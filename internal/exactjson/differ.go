@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"reflect"
 	"slices"
+	"strings"
 )
 
 // maxExact bounds the range in which a float64 holds every integer.
@@ -14,6 +15,7 @@ const maxExact = 1 << 53
 
 var (
 	errChanged = errors.New("it would come back as another value")
+	errLeftOut = errors.New("it would come back empty")
 	errNotUTF8 = errors.New("a string would change, as one that is not UTF-8 does")
 	errRounded = errors.New("a number in an interface would be rounded to a float64")
 
@@ -28,20 +30,31 @@ var (
 //
 //   - a nil slice or map, and an empty one
 //   - a number in an interface, and the same number as a float64
-//   - values of a custom type that its Equal method takes for equal, as time.Time's does
+//   - the forms of a scalar, of bytes or of unexported state that the type's Equal
+//     method takes for equal, as time.Time's and net.IP's do
 //   - the spelling of a json.RawMessage
 //   - fields that are tagged "-"
 func differ(s *shape, v, back reflect.Value) error {
 	if s == nil {
 		s = new(shape)
 	}
-	if s.custom && v.CanInterface() {
-		if equal, known := callEqual(v, back); known {
-			return unless(equal, errChanged)
+	equal := false
+	if (s.encodes || s.decodes) && v.CanInterface() {
+		var known bool
+		if equal, known = callEqual(v, back); known && !equal {
+			return errChanged
 		}
+	}
+	// Equal may compare only an ID, so it does not answer for fields and elements.
+	if equal && s.kind != reflect.Struct && (s.elem == nil || s.elem.kind == reflect.Uint8) {
+		return nil
 	}
 	switch v.Kind() {
 	case reflect.Struct:
+		// Unexported state may have several forms for one value, so its encoding is compared.
+		if !equal && s.hidden != nil && v.CanInterface() && !bytes.Equal(encoded(v), encoded(back)) {
+			return errChanged
+		}
 		return differInFields(s, v, back)
 	case reflect.Pointer:
 		if v.IsNil() || back.IsNil() {
@@ -80,19 +93,37 @@ func callEqual(v, back reflect.Value) (equal, known bool) {
 }
 
 func differInFields(s *shape, v, back reflect.Value) error {
-	for _, f := range s.fields {
-		a, aErr := v.FieldByIndexErr(f.index) // an error is a nil embedded pointer
-		b, bErr := back.FieldByIndexErr(f.index)
-		err := unless((aErr == nil) == (bErr == nil), errChanged)
-		if aErr == nil && bErr == nil {
+	fields := s.fields
+	if s.hidden != nil && !slices.ContainsFunc(s.hidden, hasManyForms) {
+		fields = slices.Concat(fields, s.hidden)
+	}
+	for _, f := range fields {
+		a, aErr := v.FieldByIndexErr(f.Index) // An error is a nil embedded pointer.
+		b, bErr := back.FieldByIndexErr(f.Index)
+		var err error
+		switch {
+		case aErr != nil || bErr != nil:
+			err = unless((aErr == nil) == (bErr == nil), errChanged)
+		case f.shape == nil:
+			err = unless(isEmpty(a) || !isEmpty(b), errLeftOut)
+		default:
 			err = differ(f.shape, a, b)
 		}
 		if err != nil {
-			return fmt.Errorf("field %s: %w", f.goName, err)
+			return fmt.Errorf("field %s: %w", f.Name, err)
 		}
 	}
-	// Unexported state may have several forms for one value, so its encoding is compared.
-	return unless(!s.hidden || !v.CanInterface() || bytes.Equal(encoded(v), encoded(back)), errChanged)
+	return nil
+}
+
+// hasManyForms reports whether f is part of a time or of a big number. A part of those
+// may become zero while the value stays, as the exponent of the decimal 1.0 does.
+func hasManyForms(f field) bool {
+	return f.PkgPath == "time" || f.PkgPath == "math/big" || strings.HasPrefix(strings.TrimPrefix(f.Type.String(), "*"), "big.")
+}
+
+func isEmpty(v reflect.Value) bool {
+	return v.IsZero() || ((v.Kind() == reflect.Slice || v.Kind() == reflect.Map) && v.Len() == 0)
 }
 
 // encoded returns v as JSON, by methods with pointer receivers too, or nil.

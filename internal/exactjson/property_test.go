@@ -22,12 +22,16 @@ import (
 type generator struct {
 	*rand.Rand
 	awkward bool
+	odd     bool // It uses oddTypes and oddTags too.
 }
 
 func pick[T any](g *generator, from ...T) T { return from[g.IntN(len(from))] }
 
 func (g *generator) typ(depth int) reflect.Type {
 	if depth == 0 || g.IntN(4) == 0 {
+		if g.odd && g.IntN(3) == 0 {
+			return reflect.TypeOf(pick(g, oddTypes...)).Elem()
+		}
 		return reflect.TypeOf(pick[any](g, new(bool), new(int8), new(int64), new(uint64), new(float32), new(float64), new(string),
 			new(string), new([]byte), new(any), new(time.Time), new(big.Int))).Elem()
 	}
@@ -44,6 +48,9 @@ func (g *generator) typ(depth int) reflect.Type {
 	fields := make([]reflect.StructField, g.IntN(5))
 	for i := range fields {
 		tag := pick(g, "", "", "", ",omitempty", ",omitzero", ",string", fmt.Sprint("f", i), fmt.Sprint("<é>", i), "F0", "f1")
+		if g.odd && g.IntN(8) == 0 {
+			tag = pick(g, oddTags...)
+		}
 		fields[i] = reflect.StructField{Name: fmt.Sprint("F", i), Type: g.typ(depth - 1), Tag: reflect.StructTag(`json:"` + tag + `"`)}
 	}
 	return reflect.StructOf(fields)
@@ -82,6 +89,8 @@ func (g *generator) fill(v reflect.Value, inMap bool) {
 	case *big.Int:
 		p.Lsh(big.NewInt(g.Int64()), 20)
 		g.awkward = g.awkward || inMap
+		return
+	case *error:
 		return
 	case *any:
 		*p = g.dynamic(2)
