@@ -21,6 +21,7 @@ type contender struct {
 
 const (
 	nameOurs       = "redisbatch Open"
+	nameDoOne      = "redisbatch DoOne"
 	nameNew        = "redisbatch New"
 	namePipeline   = "go-redis pipeline"
 	nameAuto       = "go-redis AsyncAutoPipeline"

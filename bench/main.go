@@ -38,7 +38,7 @@ func main() {
 	s := &session{selected: regexp.MustCompile(""), only: regexp.MustCompile(""), clusters: map[int]*realcluster.Cluster{}}
 	flag.IntVar(&s.rounds, "rounds", 61, "interleaved rounds of each cell")
 	flag.DurationVar(&s.slice, "slice", 25*time.Millisecond, "how long a contender runs in one round")
-	flag.TextVar(s.selected, "run", s.selected, "`regexp` of the cells, or of the parts tags, growth, fairness, cache, local, tracking, scan and faults, to run")
+	flag.TextVar(s.selected, "run", s.selected, "`regexp` of the cells, or of the parts tags, growth, fairness, hooks, cache, local, tracking, scan and faults, to run")
 	flag.TextVar(s.only, "only", s.only, "`regexp` of the peers to run")
 	flag.StringVar(&s.chart, "chart", "", "write a chart of the cells to this SVG `file`")
 	profile := flag.String("cpuprofile", "", "write a CPU profile to this `file`")
@@ -65,11 +65,12 @@ func main() {
 	fmt.Printf("%s %s/%s, %d CPUs, server %s%s, %d rounds of %v\n", runtime.Version(), runtime.GOOS, runtime.GOARCH,
 		runtime.NumCPU(), server["redis_version"], server["valkey_version"], s.rounds, s.slice)
 	s.compareWithPeers()
+	s.measureRows()
 	for _, part := range []struct {
 		name string
 		run  func()
 	}{
-		{"tags", s.measureTags}, {"growth", s.measureGrowth}, {"fairness", s.measureFairness},
+		{"tags", s.measureTags}, {"growth", s.measureGrowth}, {"fairness", s.measureFairness}, {"hooks", s.measureHooks},
 		{"cache", s.measureCache}, {"local", s.measureLocal}, {"tracking", s.measureTracking}, {"scan", s.measureScan},
 	} {
 		if s.selected.MatchString(part.name) {

@@ -8,7 +8,19 @@ import (
 
 	"github.com/redis/go-redis/v9"
 	"github.com/redis/rueidis"
+
+	"github.com/redisbatch/redisbatch"
 )
+
+func oursWithDoOne(at site) contender {
+	client, closeClient := newClient(at)
+	return contender{nameDoOne, "", func(tasks []task) batch {
+		return func(ctx context.Context) error {
+			result := client.DoOne(ctx, redisbatch.Get(tasks[0].key))
+			return verify(&tasks[0], result.Status == redisbatch.OK, result.Value)
+		}
+	}, closeClient}
+}
 
 // oneKeyPeers returns the peers for calls that read one key, each in every way that may be its best.
 func oneKeyPeers(at site, c cell) []contender {

@@ -42,7 +42,7 @@ var cells = []cell{
 
 var (
 	peers   = []string{namePipeline, nameAuto, nameDo, nameDoMulti, nameMGet, nameLoop}
-	columns = slices.Concat([]string{nameOurs, nameNew}, peers, []string{nameCrossSlot, nameRawSockets})
+	columns = slices.Concat([]string{nameOurs, nameDoOne, nameNew}, peers, []string{nameCrossSlot, nameRawSockets})
 )
 
 // An outcome is the best entrant of each name in one cell.
@@ -113,7 +113,7 @@ func (s *session) compareWithPeers() {
 func contendersFor(at site, c cell) []contender {
 	all := []contender{ours(at, c), oursOnGoRedis(at, c), rawSockets(at, c)}
 	if c.keys == 1 {
-		return append(all, oneKeyPeers(at, c)...)
+		return slices.Concat(all, []contender{oursWithDoOne(at)}, oneKeyPeers(at, c))
 	}
 	return slices.Concat(all, goRedisContenders(at, c), rueidisContenders(at, c))
 }

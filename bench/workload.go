@@ -66,6 +66,7 @@ type cell struct {
 	primaries int // default 3
 	on        deployment
 	latency   time.Duration
+	local     bool // Rows are read from the process's memory.
 	byHand    bool // the peers go to each node's own client, and so follow no redirect
 }
 
