@@ -10,6 +10,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/redisbatch/redisbatch/internal/callback"
 	"github.com/redisbatch/redisbatch/internal/lane"
 	"github.com/redisbatch/redisbatch/internal/topology"
 )
@@ -45,14 +46,7 @@ type conn struct {
 // Transport implements [topology.Source].
 func (d *Dialer) Transport(addr string) lane.Transport {
 	return lane.Transport{Dial: func(ctx context.Context, progress *lane.Progress) (lane.Conn, error) {
-		// The address of a single server may lead to its successor on the next dial, as
-		// behind a balancer or Sentinel. So a handshake that hangs there must not stop others.
-		t := d.greeter.table.Load()
-		sameServer := t != nil && !t.Single()
-		session, err := d.dial(ctx, addr, 0, observer{
-			connected: func() { progress.Connected.Store(sameServer) },
-			answered:  progress.Answered,
-		})
+		session, err := d.dial(ctx, addr, 0, observer{connected: func() {}, answered: func(time.Duration) { progress.Answered() }})
 		if err != nil {
 			return nil, err
 		}
@@ -82,7 +76,16 @@ func newConn(s Session, addr string, dialer *Dialer) *conn {
 	return c
 }
 
+// Read leaves no whole record in the buffer of TLS if p has room, since Readable would not see it there.
 func (c *conn) Read(p []byte, pause time.Time) (int, error) {
+	n, err := c.read(p, pause)
+	for more := n; c.plain != nil && c.CanPause(0) && more > 0 && n < len(p) && err == nil; n += more {
+		more, err = c.read(p[n:], c.madeAt)
+	}
+	return n, err
+}
+
+func (c *conn) read(p []byte, pause time.Time) (int, error) {
 	if !pause.Equal(c.readDeadline) {
 		c.readDeadline = pause
 		_ = c.socket.SetReadDeadline(pause) // If it fails, so does the read.
@@ -127,10 +130,15 @@ func (c *conn) CanPause(bytes int) bool {
 }
 
 // Close returns once the socket is closed, also if another goroutine is closing it.
-func (c *conn) Close() (err error) {
+func (c *conn) Close(reset bool) (err error) {
 	c.closeOnce.Do(func() {
+		bottom := c.socket
 		if c.plain != nil {
-			defer time.AfterFunc(goodbye, func() { _ = lane.Protect(c.plain.Close) }).Stop()
+			bottom = c.plain
+			defer time.AfterFunc(goodbye, func() { _ = callback.Protect(bottom.Close) }).Stop()
+		}
+		if tcp, ok := bottom.(interface{ SetLinger(int) error }); ok && reset {
+			_ = tcp.SetLinger(0) // If it fails, the socket is closed as usual.
 		}
 		err = c.socket.Close()
 	})
@@ -141,10 +149,10 @@ func (c *conn) Peer() string { return c.peer }
 
 func (c *conn) Expired(usedAt, now time.Time) bool {
 	d := c.dialer
-	old := d.maxIdleTime > 0 && now.Sub(usedAt) > d.maxIdleTime || !c.expiresAt.IsZero() && now.After(c.expiresAt)
-	return old && now.Sub(c.madeAt) > minLifetime || c.generation != d.Generation()
+	old := (d.maxIdleTime > 0 && now.Sub(usedAt) > d.maxIdleTime) || (!c.expiresAt.IsZero() && now.After(c.expiresAt))
+	return (old && now.Sub(c.madeAt) > minLifetime) || c.generation != d.Generation()
 }
 
-func (c *conn) HungUp() bool { return c.raw != nil && readable(c.raw) }
+func (c *conn) Readable() bool { return c.raw != nil && readable(c.raw) }
 
 func (c *conn) Misdirected(reply []byte) bool { return topology.Misdirected(string(reply), c.addr) }

@@ -91,7 +91,7 @@ func TestTheReadTimeoutIsOnSilenceAndNotOnTheWholeReply(t *testing.T) {
 	assert.Equal(t, 12*time.Second, took)
 
 	c, took = sendThree(t, trickle(1))
-	assert.Equal(t, lane.Silent, c.Outcome)
+	assert.Equal(t, lane.Down, c.Outcome)
 	assert.Equal(t, 1, c.Answered)
 	assert.InDelta(t, 9500*time.Millisecond, took, float64(500*time.Millisecond))
 }

@@ -27,7 +27,7 @@ func relay(cluster *redis.ClusterClient, p *lane.Pipeline) (lane.Outcome, error)
 			if err != nil {
 				// go-redis may have sent it to another node first, but that one redirected it.
 				outcome, unsent := classify(err, true, false)
-				if unsent || outcome == lane.Gone || errors.Is(err, redis.ErrClusterTopologyUnhealthy) {
+				if unsent || errors.Is(err, redis.ErrClosed) || errors.Is(err, redis.ErrClusterTopologyUnhealthy) {
 					p.Unsent(i, n)
 				}
 				return outcome, err

@@ -31,6 +31,7 @@ type run struct {
 	released    bool
 	heard       bool
 	answered    bool
+	unsent      bool  // it has ended with no connection
 	failure     error // the first that go-redis reported; nothing after it is a reply
 	misdirected bool  // the connection leads to the wrong server, and go-redis has been told
 }
@@ -117,8 +118,8 @@ func (r *run) outcome(err error) (lane.Outcome, error) {
 	}
 	err = firstOf(err, errNoReply)
 	// If a hook has run the pipeline again, it is the first run that may have sent it.
-	outcome, unsent := classify(firstOf(r.failure, err), r.released, r.heard)
-	if unsent {
+	outcome, unsent := classify(firstOf(r.failure, err), r.released || r.heard, r.heard)
+	if r.unsent = unsent; unsent {
 		r.pipeline.Unsent(0, 0)
 	}
 	return outcome, err
@@ -180,7 +181,7 @@ func (r *run) fail(err error) {
 // Write takes the replies, in whatever pieces go-redis likes.
 func (r *run) Write(piece []byte) (int, error) {
 	r.reply = append(r.reply, piece...)
-	if len(r.reply) > maxHeld || len(piece) > longHeader && piece[0] == '$' {
+	if len(r.reply) > maxHeld || (len(piece) > longHeader && piece[0] == '$') {
 		if err := r.flush(); err != nil {
 			return 0, err
 		}
@@ -204,7 +205,8 @@ func (r *run) ReadFrom(source io.Reader) (total int64, err error) {
 		}
 		r.reply = slices.Grow(r.reply, room)
 		n, err := source.Read(r.reply[len(r.reply):cap(r.reply)])
-		r.reply, total = r.reply[:len(r.reply)+n], total+int64(n)
+		r.reply = r.reply[:len(r.reply)+n]
+		total += int64(n)
 		if err == io.EOF {
 			return total, nil
 		}
@@ -226,7 +228,7 @@ func (r *run) flush() error {
 	if r.failure != nil {
 		return r.failure
 	}
-	if r.pipeline == nil || r.misdirected && r.pipeline.Complete() {
+	if r.pipeline == nil || (r.misdirected && r.pipeline.Complete()) {
 		r.fail(errNoReply)
 		return errNoReply
 	}

@@ -83,15 +83,15 @@ func TestOnlyWhatCannotHaveReachedAConnectionIsUnsent(t *testing.T) {
 		outcome  lane.Outcome
 		unsent   bool
 	}{
-		{&net.OpError{Op: "dial", Err: io.EOF}, true, lane.Unreachable, true},
-		{errorreply.New("WRONGPASS no"), true, lane.Unreachable, true},
-		{redis.ErrPoolTimeout, true, lane.Refused, true},
-		{errors.New("limited"), false, lane.Refused, true},
+		{&net.OpError{Op: "dial", Err: io.EOF}, true, lane.Down, true},
+		{errorreply.New("WRONGPASS no"), true, lane.Down, true},
+		{redis.ErrPoolTimeout, true, lane.Broken, true},
+		{errors.New("limited"), false, lane.Broken, true},
 		{errors.New("limited"), true, lane.Broken, false},
-		{os.ErrDeadlineExceeded, true, lane.Silent, false},
-		{io.EOF, true, lane.Stale, false},
-		{io.EOF, false, lane.Unreachable, true},
-		{redis.ErrClosed, false, lane.Gone, true},
+		{os.ErrDeadlineExceeded, true, lane.Down, false},
+		{io.EOF, true, lane.Recalled, false},
+		{io.EOF, false, lane.Down, true},
+		{redis.ErrClosed, false, lane.Broken, true},
 	} {
 		outcome, unsent := classify(c.err, c.released, false)
 		assert.Equal(t, c.outcome, outcome, c.err)

@@ -14,6 +14,7 @@ import (
 
 	"github.com/redis/go-redis/v9"
 
+	"github.com/redisbatch/redisbatch/internal/callback"
 	"github.com/redisbatch/redisbatch/internal/errorreply"
 	"github.com/redisbatch/redisbatch/internal/lane"
 	"github.com/redisbatch/redisbatch/internal/resp"
@@ -57,20 +58,20 @@ func (s *sender) Send(p *lane.Pipeline) (lane.Outcome, error) {
 	}
 	if s.cluster != nil && s.doubted.Load() {
 		if err := s.readmit(client); err != nil {
-			return lane.Unreachable, err
+			p.Unsent(0, 0)
+			return lane.Down, err
 		}
 		s.doubted.Store(false)
 	}
 	run := newRun(p, s.addr)
 	defer run.end()
 	outcome, err := run.outcome(run.execute(withTimeouts(client, p.Timeouts())))
-	if outcome == lane.Gone && s.cluster != nil && s.cluster.clients.nodeLeft(client) {
-		return lane.Gone, errNodeLeft
-	}
-	if outcome == lane.Unreachable && turnedAway(client, err) {
-		outcome = lane.TurnedAway
-	}
-	if outcome == lane.Unreachable || outcome == lane.Stale || outcome == lane.Silent {
+	switch {
+	case errors.Is(err, redis.ErrClosed) && s.cluster != nil && s.cluster.clients.nodeLeft(client):
+		return lane.Down, errNodeLeft
+	case outcome == lane.Down && run.unsent && turnedAway(client, err):
+		outcome = lane.Recalled
+	case outcome == lane.Down, outcome == lane.Recalled:
 		s.doubted.Store(true)
 	}
 	return outcome, errorreply.Scrub(err, client.Options().Password)
@@ -79,7 +80,7 @@ func (s *sender) Send(p *lane.Pipeline) (lane.Outcome, error) {
 // turnedAway reports whether err, with which no connection could be had, is the refusal of a
 // server that client has other connections to. A server at its limit of clients does that.
 func turnedAway(client *redis.Client, err error) bool {
-	return !isDialError(err) && pipelinePool(client).TotalConns > 0
+	return !isDialError(err) && !isTimeout(err) && pipelinePool(client).TotalConns > 0
 }
 
 // pipelinePool returns the figures of the pool that go-redis tries first for a pipeline.
@@ -96,7 +97,7 @@ func (s *sender) readmit(client *redis.Client) error {
 		if err == nil || idle == 0 {
 			return err
 		}
-		if outcome, _ := classify(err, true, false); outcome != lane.Stale {
+		if outcome, _ := classify(err, true, false); outcome != lane.Recalled {
 			return err
 		}
 	}
@@ -136,7 +137,7 @@ func (s *sender) DropIdle() {
 			ctx, cmd := context.Background(), heldPing{write: write, taken: sync.OnceFunc(func() { taken <- struct{}{} })}
 			cmd.Cmd = redis.NewCmd(ctx, "ping", "redisbatch")
 			defer cmd.taken()
-			_ = lane.Protect(func() error {
+			_ = callback.Protect(func() error {
 				_, err := client.Pipelined(ctx, func(pipe redis.Pipeliner) error { return pipe.Process(ctx, &cmd) })
 				return err
 			})
@@ -170,34 +171,30 @@ func (c *heldPing) Args() []any {
 // classify names the failure of a pipeline. released says that go-redis or a hook
 // has looked at a command, and heard that some of a reply has come.
 func classify(err error, released, heard bool) (outcome lane.Outcome, unsent bool) {
-	netErr, _ := errors.AsType[net.Error](err)
 	_, handshake := errors.AsType[redis.Error](err) // our commands' error replies are never errors to go-redis
 	_, untrusted := errors.AsType[*tls.CertificateVerificationError](err)
 	switch {
-	case heard && netErr != nil && netErr.Timeout():
-		return lane.Silent, false
-	case heard || errors.Is(err, resp.ErrProtocol):
+	case errors.Is(err, resp.ErrProtocol):
 		return lane.Broken, false
 
 	// These come only before a connection is had, so they prove that nothing was
 	// sent even if a hook has looked at the commands.
-	case isDialError(err), handshake, untrusted:
-		return lane.Unreachable, true
-	case errors.Is(err, redis.ErrClosed):
-		return lane.Gone, !released
-	case errors.Is(err, redis.ErrPoolTimeout), errors.Is(err, redis.ErrPoolExhausted):
-		return lane.Refused, true
+	case !heard && (isDialError(err) || handshake || untrusted):
+		return lane.Down, true
+	case !heard && (errors.Is(err, redis.ErrPoolTimeout) || errors.Is(err, redis.ErrPoolExhausted)):
+		return lane.Broken, true
 
-	case netErr != nil && netErr.Timeout():
-		return lane.Silent, !released
-	case released && isHangUp(err):
-		return lane.Stale, false // go-redis does not say whether the connection was new
-	case released:
-		return lane.Broken, false
+	case isTimeout(err), isHangUp(err) && !released:
+		return lane.Down, !released
 	case isHangUp(err):
-		return lane.Unreachable, true
+		return lane.Recalled, false
 	}
-	return lane.Refused, true
+	return lane.Broken, !released
+}
+
+func isTimeout(err error) bool {
+	netErr, ok := errors.AsType[net.Error](err)
+	return ok && netErr.Timeout()
 }
 
 func isDialError(err error) bool {

@@ -21,7 +21,7 @@ type baseline struct {
 
 // observe takes a sample of a lane that is limited or not. It reports whether that shows
 // that the limit has lowered the load for nothing.
-func (b *baseline) observe(s sample, limited bool, now time.Time) (futile bool) {
+func (b *baseline) observe(s *sample, limited bool, now time.Time) (futile bool) {
 	step := b.target * 3 / 8
 	b.climb = min(max(b.climb+min(max(s.rise, -step), step), 0), b.target)
 	if b.climb > step {
@@ -37,7 +37,9 @@ func (b *baseline) observe(s sample, limited bool, now time.Time) (futile bool) 
 	case s.took <= b.base+b.target/2 || s.took > s.budget/8*7:
 		b.plateau = plateau{overAt: now}
 	case b.plateau.observe(s, b.goal(s), now):
-		b.base, b.plateau, futile = b.plateau.height, plateau{overAt: now}, true
+		b.base = b.plateau.height
+		b.plateau = plateau{overAt: now}
+		futile = true
 	}
 	b.base = min(b.base, s.took)
 
@@ -51,12 +53,12 @@ func (b *baseline) observe(s sample, limited bool, now time.Time) (futile bool) 
 }
 
 // overloaded reports whether s shows a growing queue.
-func (b *baseline) overloaded(s sample) bool {
+func (b *baseline) overloaded(s *sample) bool {
 	return s.took > b.base+b.target && b.climb > b.target-b.target/32
 }
 
 // goal returns how long a chunk like s should take under a limit. Much of the callers' time
 // costs them nothing, and allows for a base that is too low.
-func (b *baseline) goal(s sample) time.Duration {
+func (b *baseline) goal(s *sample) time.Duration {
 	return max(b.base+b.target, min(s.budget/8*5, longSilence/2))
 }

@@ -2,9 +2,11 @@ package lane
 
 import (
 	"cmp"
+	"errors"
 	"math"
 	"time"
 
+	"github.com/redisbatch/redisbatch/internal/callback"
 	"github.com/redisbatch/redisbatch/internal/resp"
 )
 
@@ -17,8 +19,6 @@ const minSends, maxSends = 8, 32
 type borrower struct {
 	node   *Node
 	sender Sender
-
-	most [4]int // by lane: the cost that a pipeline may have; 0 for the usual
 
 	// The least that a pipeline has taken since periodStart, and in the period before.
 	quickest    [2]time.Duration
@@ -34,16 +34,20 @@ type borrower struct {
 // room reports whether l may have another pipeline, and counts those that the Sender has
 // yet to write.
 func (b *borrower) room(l *lane, now time.Time) (ok bool, unconnected int) {
-	var all, active int
+	var all, active, canPause int
 	var last time.Time // when the latest began
 	for _, p := range b.node.pipelines {
+		if p.kinds&pausable != 0 {
+			canPause++
+		}
 		if p.kinds != l.kind {
 			continue
 		}
 		if all++; p.flow != flowing {
 			continue
 		}
-		active, last = active+1, p.watch.headAt
+		active++
+		last = p.watch.headAt
 		p.mu.Lock()
 		if !p.entries[0].released && p.head == 0 {
 			unconnected++
@@ -51,10 +55,11 @@ func (b *borrower) room(l *lane, now time.Time) (ok bool, unconnected int) {
 		p.mu.Unlock()
 	}
 	conns := cmp.Or(b.node.cfg.MaxConns, math.MaxInt)
-	if l.kind&writes != 0 { // A node can block writes alone, and reads must then still find a connection.
-		conns = max((conns-1)/2, 1)
+	if l.kind&pausable != 0 { // A node can pause these alone, and reads must then still find a connection.
+		conns = max(min((conns-1)/2, conns-1-canPause+all), 1)
 	}
-	conns, least := min(conns, maxSends), b.roundTrip(l)
+	conns = min(conns, maxSends)
+	least := b.roundTrip(l)
 	wanted := min(max(int(2*least/tick), minSends), conns)
 	switch {
 	case l.latency.last > 2*least+tick/2, b.behind(l, now):
@@ -77,21 +82,23 @@ func (b *borrower) ready(l *lane, now time.Time) bool {
 
 // carry goes on while l has work, since the connection that it has just used is free.
 func (b *borrower) carry(l *lane, now time.Time) {
-	cfg, most := b.node.cfg, &b.most[l.kind.index()]
-	usual := math.MaxInt
+	cfg, usual := b.node.cfg, math.MaxInt
 	if l.kind&bulk == 0 { // A Sender's timeout covers a whole pipeline, which a small call must not make long.
-		usual = 64 << 10
+		usual = smallBytes
 	}
 	for ok, _ := b.room(l, now); ok && l.next(now) != nil; ok, _ = b.room(l, now) {
 		p := b.newPipeline()
 		items, bytes, cost := 0, 0, 0
 		for c := l.next(now); c != nil; c = l.next(now) {
-			items, bytes, cost = items+c.Items, bytes+len(c.Request), cost+c.cost()
-			if p.Len() > 0 && (items > cfg.MaxItems || bytes > cfg.MaxBytes || cost > cmp.Or(*most, usual)) {
+			items += c.Items
+			bytes += len(c.Request)
+			cost += c.cost()
+			if p.Len() > 0 && (items > cfg.MaxItems || bytes > cfg.MaxBytes || cost > cmp.Or(l.mostCost, usual) || !p.hasRoom(c)) {
 				break
 			}
-			e := p.add(c, l, now)
-			e.request, e.lent = c.Request, true
+			e := p.add(c, now)
+			e.request = c.Request
+			e.lent = true
 		}
 		b.node.kick(l, now)
 		now = b.send(p, now)
@@ -105,22 +112,23 @@ func (b *borrower) carry(l *lane, now time.Time) {
 // a slow one may be an overload, so the next takes only what can be answered in good time.
 func (b *borrower) resize(l *lane, cost int, took, budget time.Duration, now time.Time) {
 	if b.quickest[0] == 0 || now.Sub(b.periodStart) > max(longSilence/2, 2*took) {
-		b.quickest, b.periodStart = [2]time.Duration{took, cmp.Or(b.quickest[0], took)}, now
+		b.quickest = [2]time.Duration{took, cmp.Or(b.quickest[0], took)}
+		b.periodStart = now
 	}
 	b.quickest[0] = min(b.quickest[0], took)
 
-	switch most, least := &b.most[l.kind.index()], b.roundTrip(l); {
+	switch least := b.roundTrip(l); {
 	case took > tick+2*least, b.behind(l, now):
 		queueing := min(max(noticeable, least/2), max(budget-least, tick)/4)
 		ratio := min(float64(least+queueing)/float64(took), 2)
 		if ratio > 1 { // Fractions of a chunk add up.
-			cost = max(cost, min(*most, 2*cost))
+			cost = max(cost, min(l.mostCost, 2*cost))
 		}
-		*most = int(float64(cost)*ratio) + 1
+		l.mostCost = int(float64(cost)*ratio) + 1
 	case l.queue.head == nil:
-		*most = 0
+		l.mostCost = 0
 	default:
-		*most = 2 * min(*most, math.MaxInt32/2)
+		l.mostCost = 2 * min(l.mostCost, math.MaxInt32/2)
 	}
 }
 
@@ -133,7 +141,7 @@ func (b *borrower) roundTrip(l *lane) time.Duration {
 // behind reports whether l has more work than the node gets through.
 func (b *borrower) behind(l *lane, now time.Time) bool {
 	c := l.queue.head
-	return l.window.limit > 0 || c != nil && l.window.waiting && now.Sub(c.QueuedAt) > noticeable+2*b.roundTrip(l)
+	return l.window.limit > 0 || (c != nil && l.window.waiting && now.Sub(c.QueuedAt) > noticeable+2*b.roundTrip(l))
 }
 
 func (b *borrower) newPipeline() *Pipeline {
@@ -145,49 +153,48 @@ func (b *borrower) newPipeline() *Pipeline {
 
 // send has the Sender run p, and returns the time afterwards.
 func (b *borrower) send(p *Pipeline, start time.Time) (now time.Time) {
-	outcome, err := Panicked, error(nil)
-	defer func() {
-		if outcome == Panicked && err == nil {
-			err = panicError(recover())
-		}
-		now = time.Now()
-		b.finish(p, outcome, err, start, now)
-	}()
-	b.node.unlocked(func() {
-		if outcome, err = b.sender.Send(p); outcome == Stale { // What killed this connection has probably killed the others.
+	outcome := Broken
+	b.node.mu.Unlock()
+	callback.Run(func() (err error) {
+		outcome, err = b.sender.Send(p)
+		if outcome == Recalled && !p.unsent { // What killed this connection has probably killed the others.
 			b.dropIdle()
 		}
+		return err
+	}, func(err error) {
+		now = time.Now()
+		b.node.mu.Lock()
+		b.finish(p, outcome, err, start, now)
 	})
 	return now
 }
 
 // finish gives back the chunks that p still has, and learns from its outcome.
 func (b *borrower) finish(p *Pipeline, outcome Outcome, err error, start, now time.Time) {
-	n := b.node
+	n, crashed := b.node, errors.Is(err, callback.ErrPanic)
 	p.mu.Lock()
 	for i := range p.entries {
 		p.entries[i].lent = false
 	}
-	if outcome == Panicked {
+	if crashed {
 		p.distrust()
 	} else if outcome == Answered && p.err != nil {
-		outcome, err = Broken, p.err
+		outcome = Broken
+		err = p.err
 	}
 	p.mu.Unlock()
 	p.collect(p.Len(), now)
-	if outcome == TurnedAway {
-		b.allowed, b.turnedAwayAt, outcome = max(len(n.pipelines)-1, 1), now, Refused
-		p.giveBackIf(Recalled, func(e *entry) bool { return !e.chunk.Pinned })
-	}
 	p.end(outcome, err)
-	n.forget(p)
+	n.pipelines = without(n.pipelines, p)
 
 	switch {
-	case outcome == Unreachable && !n.health.answered.After(start):
-		n.dialFailed(err, now)
-		n.drain(outcome, wrapped(err), always) // That spares each queued chunk a failure of its own.
-	case outcome == Gone, outcome == Panicked, outcome == Refused && p.watch.quiet < noticeable:
-		n.health.heard(time.Time{}, now) // Waiting longer would say nothing more about the node.
+	case crashed, p.unsent && outcome == Broken && p.watch.quiet < noticeable:
+		n.health.heard(time.Time{}) // Waiting longer would say nothing more about the node.
+	case p.unsent && outcome == Recalled:
+		b.allowed = max(len(n.pipelines), 1)
+		b.turnedAwayAt = now
+	case p.unsent && outcome == Down && !n.health.answered.After(start):
+		n.dialFailed(Down, err, start, now)
 	}
 	n.kickAll(now)
 }
@@ -199,12 +206,12 @@ func (b *borrower) probe(quietSince time.Time, dial bool, now time.Time) {
 			probes++
 		}
 	}
-	if !dial || probes >= maxSends/2 || b.probedAt.After(quietSince) && now.Sub(b.probedAt) < probeInterval {
+	if !dial || probes >= maxSends/2 || (b.probedAt.After(quietSince) && now.Sub(b.probedAt) < probeInterval) {
 		return
 	}
 	b.probedAt = now
 	p := b.newPipeline()
-	p.addProbe(now).request = pingRequest
+	p.addProbe(now)
 	go func() {
 		b.dropIdle()
 		b.node.mu.Lock()
@@ -212,8 +219,6 @@ func (b *borrower) probe(quietSince time.Time, dial bool, now time.Time) {
 		b.send(p, now)
 	}()
 }
-
-func (*borrower) bypass(time.Time) bool { return true }
 
 // abort cannot interrupt the Sender, which notices at the next reply or timeout.
 func (*borrower) abort(p *Pipeline, outcome Outcome, err error) { p.end(outcome, err) }
@@ -223,7 +228,7 @@ func (b *borrower) maintain(time.Time) bool {
 	timeout := b.node.cfg.ReadTimeout
 	for _, p := range b.node.pipelines {
 		if timeout > 0 && p.items > 0 && p.watch.quiet >= timeout && p.Timeouts() > p.timeoutsForSize() {
-			p.end(Silent, errReadTimeout)
+			p.end(Down, errReadTimeout)
 		}
 	}
 	return false
@@ -231,7 +236,7 @@ func (b *borrower) maintain(time.Time) bool {
 
 // dropIdle must not be called with Node.mu held.
 func (b *borrower) dropIdle() {
-	_ = Protect(func() error {
+	_ = callback.Protect(func() error {
 		b.sender.DropIdle()
 		return nil
 	})

@@ -19,9 +19,10 @@ type Caller struct {
 
 	underWay atomic.Int32 // chunks
 
-	until  time.Time // how long it may do I/O, deaf to its context; zero if it may not
-	unread []unread
-	next   int // in unread
+	until   time.Time // how long it may do I/O, deaf to its context; zero if it may not
+	lastEnd time.Time // of the latest offer
+	unread  []unread
+	next    int // in unread
 }
 
 // An unread is a chunk that the caller has written itself. It is known by its position,
@@ -53,7 +54,11 @@ func (k *Caller) Offer(running int, deadline time.Time) {
 	if !deadline.IsZero() {
 		limit = min(limit, deadline.Sub(now)/4)
 	}
-	k.until = now.Add(limit)
+	// The last offer's end serves again if it is near enough, which spares the sockets new deadlines.
+	if left := k.lastEnd.Sub(now); left < limit/2 || left > limit {
+		k.lastEnd = now.Add(limit)
+	}
+	k.until = k.lastEnd
 }
 
 // Limit ends the offer at t, if that is sooner: the caller has something else to do then.
@@ -64,10 +69,10 @@ func (k *Caller) Limit(t time.Time) {
 }
 
 // claim returns the connection on which the caller should write c itself, or nil. c
-// is queued in l. It needs Node.mu held.
-func (k *Caller) claim(carrier carrier, l *lane, c *Chunk, now time.Time) *conn {
-	p, own := carrier.(*pool)
-	if !own || !now.Before(k.until) || c.OneOfSeveral || l.queue.tail != c || l.next(now) != c {
+// has just been queued, and p is nil for a Sender. It needs Node.mu held.
+func (k *Caller) claim(p *pool, c *Chunk, now time.Time) *conn {
+	l := c.lane
+	if p == nil || !now.Before(k.until) || c.OneOfSeveral || l.queue.tail != c || l.next(now) != c {
 		return nil
 	}
 	if conn := p.pick(l, now); conn != nil && conn.idle() && conn.socket.CanPause(len(c.Request)) {
@@ -84,7 +89,9 @@ func (k *Caller) claim(carrier carrier, l *lane, c *Chunk, now time.Time) *conn 
 func (k *Caller) Read() bool {
 	if k.next == len(k.unread) {
 		clear(k.unread)
-		k.until, k.unread, k.next = time.Time{}, k.unread[:0], 0
+		k.until = time.Time{}
+		k.unread = k.unread[:0]
+		k.next = 0
 		return false
 	}
 	next := k.unread[k.next]

@@ -15,22 +15,25 @@ type Chunk struct {
 	Request      []byte
 	Commands     int
 	Items        int
-	ReplyBytes   int             // how many are expected back
+	ReplyBytes   int             // how many are expected back; 0 if that is not known
 	Writes       bool            // some command must not be sent twice
-	Pinned       bool            // it has been recalled often enough, and now stays where it is
+	Pausable     bool            // a server that pauses writes holds it too, even if it only reads
+	SmallReplies bool            // it writes, and each reply is sure to be a few bytes
+	NoResend     bool            // it has been recalled often enough, so it travels alone and stays where it is
+	Pinned       bool            // the former name of NoResend
 	OneOfSeveral bool            // its call has other chunks for this node
 	Streamed     bool            // it is one of many that its call sends in turn
 	Background   bool            // no caller asked for it, so it does not prolong the probing of a silent node
 	Timed        bool            // BackAt is wanted
-	Began        time.Time       // when its call did
+	Began        time.Time       // unused
 	Deadline     time.Time       // zero for none
-	MaxSilence   time.Duration   // how long it waits without a byte from the node before it is TooQuiet; 0 for no limit
+	MaxSilence   time.Duration   // how long a silence of the node it sits out before it is Skipped; 0 for any
 	Context      context.Context // lends its values to a Sender's pipeline that carries only this chunk
 	Caller       *Caller
 
 	// These are valid once the chunk is back.
 	Outcome  Outcome
-	Err      error        // the transport's, if it ended the chunk
+	Err      error
 	Values   []resp.Value // the replies; those after the first Answered are incomplete
 	Answered int
 	Sent     int    // how many of the first commands may have reached the node
@@ -44,6 +47,9 @@ type Chunk struct {
 	back atomic.Bool
 
 	// Guarded by Node.mu.
+	lane       *lane
+	asked      int    // how much of a connection's maxAsked it takes up
+	remembered bool   // its ReplyBytes come from an earlier, equal request
 	queue      *queue // that holds it, or nil
 	prev, next *Chunk
 	pipeline   *Pipeline // that holds it, or nil
@@ -59,16 +65,24 @@ const itemCost = 64
 // cost is how much of a window the chunk takes up.
 func (c *Chunk) cost() int { return len(c.Request) + c.ReplyBytes + itemCost*c.Items }
 
-// kind returns the lane that the chunk belongs in.
+// A small chunk has at most so many items, and so many bytes in its request and replies.
+const smallItems, smallBytes = 128, 64 << 10
+
+// kind names the lane that the chunk belongs in.
 func (c *Chunk) kind() kind {
-	k := smallReads
-	if c.Items > 128 || len(c.Request)+c.ReplyBytes > 64<<10 || c.Streamed {
-		k = bulkReads
+	large := c.Items > smallItems || len(c.Request)+c.ReplyBytes > smallBytes || c.Streamed || c.NoResend
+	onlyReads := !c.Writes && !c.Pausable
+	switch {
+	case large && onlyReads:
+		return bulkReads
+	case large:
+		return bulkWrites
+	case onlyReads:
+		return reads
+	case c.SmallReplies:
+		return writes
 	}
-	if c.Writes {
-		k <<= 1
-	}
-	return k
+	return commands
 }
 
 // budget is the time that the chunk had when it was queued.
@@ -81,25 +95,19 @@ func (c *Chunk) timeLeft(now time.Time) time.Duration {
 	return c.Deadline.Sub(now)
 }
 
-// canWait reports whether the chunk should stay unsent for another tick, now that replies
-// have been missing for so long from a node with the given latency.
-//
-// A silence may mean that the node has become more distant, so a chunk keeps enough time for
-// any route, and a hasty one goes at once. But once a near node has been silent for longer
-// than a write's whole budget, that write is better off Failed than Unknown.
-func (c *Chunk) canWait(now time.Time, silence, latency time.Duration) bool {
-	return c.timeLeft(now)-tick > max(probeInterval, 4*latency) || c.Writes && latency < tick && silence >= c.budget()
+// waited reports whether the chunk has sat through so much of a silence. A limit of 0 or
+// less is never reached.
+func (c *Chunk) waited(limit, silence time.Duration, now time.Time) bool {
+	return limit > 0 && min(silence, now.Sub(c.QueuedAt)) >= limit
 }
-
-// fresh reports whether the chunk will have four fifths of its budget left after another tick.
-func (c *Chunk) fresh(now time.Time) bool { return c.timeLeft(now)-tick > c.budget()/5*4 }
 
 // giveBack returns the chunk to its call. Nothing may touch it afterwards.
 func (c *Chunk) giveBack(outcome Outcome, err error) {
-	if c.Answered == c.Commands {
-		outcome, err = Answered, nil
+	if c.Answered < c.Commands {
+		c.Outcome = outcome
+		c.Err = err
 	}
-	c.Outcome, c.Err, c.pipeline = outcome, err, nil
+	c.pipeline = nil
 	if c.Timed {
 		c.BackAt = time.Now()
 	}

@@ -7,12 +7,19 @@ import (
 	"sync"
 	"time"
 
+	"github.com/redisbatch/redisbatch/internal/callback"
 	"github.com/redisbatch/redisbatch/internal/resp"
 )
 
-// bufferSize is the most that one system call moves. It also sets how often a long
-// transfer shows progress.
-const bufferSize = 64 << 10
+const (
+	// bufferSize is the most that one system call moves through a buffer. It also sets
+	// how often a long write shows progress.
+	bufferSize = 64 << 10
+
+	// justNow is too short for looking at an idle socket to pay: bytes that have come
+	// within it are no likelier than bytes that cross the next request on its way.
+	justNow = 50 * time.Microsecond
+)
 
 // buffers are borrowed for as long as I/O goes on, so an idle connection holds none.
 var buffers = sync.Pool{New: func() any { return new([bufferSize]byte) }}
@@ -26,11 +33,14 @@ type conn struct {
 	pool   *pool
 	socket Conn
 
-	reading bool
-	retired bool      // it takes no more work, and is closed when it is idle
-	usedAt  time.Time // when it was last written to
-	heardAt time.Time // when it last answered, or was made
-	reused  bool      // it has answered, or has been idle, so it may have died since it was made
+	lane     *lane // that it belongs to, or nil
+	reserved kind  // that lane's, if it is a small one and a caller has used the connection
+
+	reading   bool
+	retired   bool      // it takes no more work, and is closed when it is idle
+	usedAt    time.Time // when it was last written to
+	heardAt   time.Time // when it last answered, or was made
+	checkedAt time.Time // when it was last known to have nothing to read
 
 	// Why it was aborted.
 	outcome Outcome
@@ -45,10 +55,58 @@ type conn struct {
 }
 
 func newConn(p *pool, socket Conn, now time.Time) *conn {
-	c := &conn{pool: p, socket: socket, usedAt: now, heardAt: now}
-	c.node, c.peer = p.node, socket.Peer()
+	c := &conn{pool: p, socket: socket, usedAt: now, heardAt: now, checkedAt: now}
+	c.node = p.node
+	c.peer = socket.Peer()
+	c.fresh = true
 	c.onErrorReply = func(reply []byte) { c.misdirected = c.misdirected || socket.Misdirected(reply) }
 	return c
+}
+
+// join gives the connection to the lane of k, and returns it.
+func (c *conn) join(k *Chunk) *conn {
+	c.lane = k.lane
+	if c.reserved != 0 || !k.Background {
+		c.reserved = k.lane.kind &^ bulk
+	}
+	return c
+}
+
+// expired reports whether the connection is too old for more work, or has a part of a
+// reply that no command asked for.
+func (c *conn) expired(now time.Time) bool {
+	return c.socket.Expired(c.usedAt, now) || (c.idle() && !c.reading && !c.BetweenReplies())
+}
+
+// available reports whether k can be written now. If not, whatever is in the way kicks
+// the lanes when it is over.
+func (c *conn) available(k *Chunk, now time.Time) bool {
+	switch {
+	case c.writing:
+		return false
+	case !c.idle(): // A connection that may be dead loses no more writes than it already has.
+		return !k.Writes || !c.watch.doubtful || k.timeLeft(now) < 4*c.node.usualLatency(k.lane.kind)+tick
+	case c.reading:
+		return !c.checkedAt.IsZero()
+	case now.Sub(c.checkedAt) < justNow && !k.Writes:
+		return true
+	case c.socket.Readable():
+		c.checkedAt = time.Time{}
+		c.reading = true
+		c.start(c.readUnasked)
+		return false
+	}
+	c.checkedAt = now
+	return true
+}
+
+// readUnasked reads what has come while no reply was awaited. Anything but a push ends
+// the connection.
+func (c *conn) readUnasked() {
+	c.read(time.Now().Add(time.Millisecond))
+	c.checkedAt = time.Now()
+	c.readAll()
+	c.node.kickAll(c.checkedAt)
 }
 
 // fill takes the next write from the queue of l: small requests copied together, or one
@@ -56,37 +114,45 @@ func newConn(p *pool, socket Conn, now time.Time) *conn {
 func (c *conn) fill(l *lane, now time.Time) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	k := l.queue.head
+	// A connection that was made while k waited cannot have died unnoticed. Replacing it
+	// for a fault would only bring another with the same.
+	c.fresh = c.fresh && !k.QueuedAt.After(c.heardAt) && now.Sub(c.heardAt) <= tick
 	c.buffer = buffers.Get().(*[bufferSize]byte)
-	c.writing, c.usedAt, c.pending = true, now, c.buffer[:0]
-	c.reused = c.mayHaveDied(l.queue.head, now)
-	for k := l.next(now); k != nil; k = l.next(now) {
-		large := len(c.pending)+len(k.Request) > bufferSize
-		if large && len(c.pending) > 0 {
-			return
-		}
-		e := c.add(k, l, now)
-		e.released, e.lent, e.end, k.Sent = true, large, c.written+int64(len(c.pending)+len(k.Request)), k.Commands
-		if large {
+	c.beginWrite(c.buffer[:0], now)
+	for {
+		e := c.add(k, now)
+		e.released = true
+		e.end = c.written + int64(len(c.pending)+len(k.Request))
+		k.Sent = k.Commands
+		if len(k.Request) > bufferSize {
+			e.lent = true
 			c.pending = k.Request
 			return
 		}
 		c.pending = append(c.pending, k.Request...)
-		l = c.pool.turn(l, now)
+		if k = l.next(now); k == nil || len(c.pending)+len(k.Request) > bufferSize || !c.hasRoom(k) {
+			return
+		}
 	}
 }
 
-// mayHaveDied is false of a connection that has just been made while k waited. Replacing
-// such a one for a fault would only bring another with the same.
-func (c *conn) mayHaveDied(k *Chunk, now time.Time) bool {
-	return c.reused || k.QueuedAt.After(c.heardAt) || now.Sub(c.heardAt) > tick
+func (c *conn) beginWrite(pending []byte, now time.Time) {
+	c.writing = true
+	c.pending = pending
+	c.usedAt = now
+	if now.Sub(c.heardAt) >= longSilence && c.idle() { // A balancer may have dropped it meanwhile.
+		c.watch.doubtful = true
+	}
 }
 
 // ping asks whether the idle connection is alive.
 func (c *conn) ping(now time.Time) {
+	c.beginWrite(pingRequest, now)
+	c.watch.doubtful = true
 	c.mu.Lock()
 	c.addProbe(now).end = c.written + int64(len(pingRequest))
 	c.mu.Unlock()
-	c.writing, c.usedAt, c.pending = true, now, pingRequest
 	c.start(c.finishWrite)
 }
 
@@ -102,10 +168,10 @@ func (c *conn) start(f func()) {
 // writeFor writes from l on the caller's goroutine, and leaves to another what remains at pause.
 func (c *conn) writeFor(l *lane, now, pause time.Time) {
 	c.fill(l, now)
-	if !c.write(pause) {
-		c.start(c.finishWrite)
-	} else {
+	if c.write(pause) {
 		c.node.kickAll(now)
+	} else {
+		c.start(c.finishWrite)
 	}
 }
 
@@ -122,7 +188,7 @@ func (c *conn) finishWrite() {
 	}
 }
 
-func (c *conn) lacksReader() bool { return !c.reading && !c.idle() && c.flow != aborted }
+func (c *conn) lacksReader() bool { return !c.reading && c.owes() }
 
 func (c *conn) needReader() {
 	if c.lacksReader() {
@@ -137,17 +203,18 @@ func (c *conn) write(pause time.Time) (done bool) {
 	for len(c.pending) > 0 && c.flow != aborted {
 		piece := c.pending[:min(len(c.pending), bufferSize)]
 		n, err := c.transfer(Conn.Write, piece, pause)
-		if errors.Is(err, ErrPanic) { // There is no telling how much it has written.
+		if errors.Is(err, callback.ErrPanic) { // There is no telling how much it has written.
 			n = len(piece)
 		}
-		if n > 0 && !c.idle() && c.written < c.entries[c.first].end && len(c.pending) > n {
-			c.mu.Lock()
-			c.moved = true // A socket takes the first bytes of any request, so only a long one shows progress.
-			c.mu.Unlock()
+		// The kernel buffers short writes even if the peer is dead, so only a long one shows progress.
+		if n > 0 && n < len(c.pending) && !c.idle() && c.written < c.entries[c.first].end {
+			c.moved.Store(true)
 		}
-		c.pending, c.written = c.pending[n:], c.written+int64(n)
+		c.pending = c.pending[n:]
+		c.written += int64(n)
 		if _, hungUp := errors.AsType[*net.OpError](err); hungUp && c.reading && !isTimeout(err) {
-			c.pending, c.retired = nil, true // The reader fails too, once it has the replies that have arrived.
+			c.pending = nil
+			c.retired = true // The reader fails too, once it has the replies that have arrived.
 		} else if err != nil {
 			c.fail(err)
 		} else if len(c.pending) > 0 && !pause.IsZero() && !time.Now().Before(pause) {
@@ -162,7 +229,9 @@ func (c *conn) endWrite() {
 	if c.buffer != nil {
 		buffers.Put(c.buffer)
 	}
-	c.writing, c.buffer, c.pending = false, nil, nil
+	c.writing = false
+	c.buffer = nil
+	c.pending = nil
 	c.mu.Lock()
 	for i := len(c.entries) - 1; i >= c.first; i-- {
 		e := &c.entries[i]
@@ -171,7 +240,8 @@ func (c *conn) endWrite() {
 			break
 		}
 		if k := e.chunk; k != nil { // The write has failed, and a server runs only whole commands.
-			k.Sent = max(resp.CountCommands(k.Request[:max(int64(len(k.Request))-(e.end-c.written), 0)]), k.Answered)
+			written := max(len(k.Request)-int(e.end-c.written), 0)
+			k.Sent = max(resp.CountCommands(k.Request[:written]), k.Answered)
 		}
 	}
 	c.mu.Unlock()
@@ -182,18 +252,18 @@ func (c *conn) endWrite() {
 
 // transfer calls the socket's Read or Write. A user's net.Conn may panic in it, or end the goroutine.
 func (c *conn) transfer(method func(Conn, []byte, time.Time) (int, error), p []byte, pause time.Time) (n int, err error) {
-	returned := false
 	c.node.mu.Unlock()
-	defer func() {
+	callback.Run(func() error {
+		n, err = method(c.socket, p, pause)
+		return nil
+	}, func(crash error) {
 		c.node.mu.Lock()
-		if !returned {
-			err = panicError(recover())
-			c.fail(err)
-			c.end(Panicked, err)
+		if crash != nil {
+			err = crash
+			c.abort(Broken, err)
+			c.end(Broken, err)
 		}
-	}()
-	n, err = method(c.socket, p, pause)
-	returned = true
+	})
 	return n, err
 }
 
@@ -209,7 +279,8 @@ func (c *conn) readFor(position int, pause time.Time) (again bool) {
 	c.reading = true
 	n := c.read(pause)
 	c.reading = false
-	if again = c.lacksReader() && c.dropped+len(c.entries) == position+1 && n > 0 && n < bufferSize; !again {
+	again = c.lacksReader() && c.dropped+len(c.entries) == position+1 && n > 0 && n < bufferSize
+	if !again {
 		c.needReader()
 	}
 	return again
@@ -217,7 +288,7 @@ func (c *conn) readFor(position int, pause time.Time) (again bool) {
 
 // readAll takes replies until none is awaited. c.reading must have been set for it.
 func (c *conn) readAll() {
-	for !c.idle() && c.flow != aborted {
+	for c.owes() {
 		c.read(time.Time{})
 	}
 	c.reading = false
@@ -240,6 +311,9 @@ func (c *conn) read(pause time.Time) int {
 	c.collectAll(now)
 	if err != nil {
 		c.fail(err)
+	} else if c.owes() && c.noticeHog() {
+		c.lane = nil
+		c.reserved = 0
 	}
 	c.node.kickAll(now)
 	return n
@@ -259,20 +333,25 @@ func (c *conn) receive(socket Conn, buffer []byte, pause time.Time) (int, error)
 // collectAll gives back the chunks that have their replies, and drops their entries.
 func (c *conn) collectAll(now time.Time) {
 	before := c.first
-	if c.collect(len(c.entries), now); c.first == before {
+	c.collect(len(c.entries), now)
+	if c.first == before {
 		return
 	}
-	c.reused, c.heardAt = true, now
+	c.fresh = false
+	c.heardAt = now
+	c.checkedAt = now
 	if c.first >= len(c.entries)/2 {
 		c.mu.Lock()
 		c.entries = slices.Delete(c.entries, 0, c.first)
-		c.dropped, c.head, c.first = c.dropped+c.first, c.head-c.first, 0
+		c.dropped += c.first
+		c.head -= c.first
+		c.first = 0
 		c.mu.Unlock()
 	}
 	if c.idle() && c.flow != aborted {
 		c.flow = flowing
 		if c.retired {
-			c.abort(Gone, nil)
+			c.retire()
 		}
 		c.pool.trim()
 	}
@@ -282,16 +361,23 @@ func (c *conn) collectAll(now time.Time) {
 func (c *conn) fail(err error) {
 	switch {
 	case c.flow == aborted:
-	case errors.Is(err, ErrPanic):
-		c.abort(Panicked, err)
 	case isTimeout(err):
-		c.abort(Silent, err)
-	case errors.Is(err, resp.ErrProtocol) || !c.reused:
+		c.abort(Down, err)
+	case errors.Is(err, resp.ErrProtocol):
 		c.abort(Broken, err)
 	default:
-		c.abort(Stale, err)
-		now := time.Now()
-		c.pool.probe(now, false, now) // What killed this connection has probably killed the others.
+		c.abort(Recalled, err)
+		if now := time.Now(); !c.fresh { // What killed this connection has probably killed the others.
+			c.pool.probe(now, false, now)
+		}
+	}
+}
+
+// retire keeps the connection from taking more work, and closes it once it is idle.
+func (c *conn) retire() {
+	c.retired = true
+	if c.idle() {
+		c.abort(Withdrawn, nil)
 	}
 }
 
@@ -301,7 +387,8 @@ func (c *conn) abort(outcome Outcome, err error) {
 	if c.flow == aborted {
 		return
 	}
-	c.outcome, c.cause = outcome, err
+	c.outcome = outcome
+	c.cause = err
 	c.setAside(aborted)
 	c.pool.remove(c)
 	if !c.writing {

@@ -10,11 +10,12 @@ import (
 // Node.mu guards it.
 type dials struct {
 	underWay []*dial
-	count    int       // since the pool was made
-	beganAt  time.Time // of the latest
-	movedAt  time.Time // when one last began, or had a part of its handshake answered
-	failedAt time.Time // when one last failed
-	needless bool      // the latest was a probe of a node that had only stalled
+	count    int           // since the pool was made
+	beganAt  time.Time     // of the latest
+	probedAt time.Time // when a probe last began; zero once a dial has succeeded
+	movedAt  time.Time     // when one last began, or had a part of its handshake answered
+	failedAt time.Time     // when one last failed
+	took     time.Duration // by the latest that succeeded
 }
 
 // A dial is one attempt to add a connection.
@@ -33,44 +34,47 @@ func (ds *dials) busy() bool { return len(ds.underWay) > 0 }
 func (ds *dials) moved(now time.Time) (moved bool) {
 	for _, d := range ds.underWay {
 		if d.progress.answered.Swap(false) {
-			moved, ds.movedAt = true, now
+			ds.movedAt = now
+			moved = true
 		}
 	}
 	return moved
 }
 
 // mayBegin reports whether a dial could achieve what those under way will not. One whose
-// packets were lost hangs after the network is back, so one that is overdue is joined by
-// another. One that has connected gets longer. If that is a probe,
-// it shows that the node has stalled, and will answer it.
+// bytes were lost hangs after the network is back, even if a proxy has accepted it. So
+// one that is overdue is joined by another.
 func (ds *dials) mayBegin(now time.Time) bool {
-	quiet := now.Sub(ds.movedAt)
-	promising := func(d *dial) bool { return d.progress.Connected.Load() && (d.probe || quiet < longSilence) }
-	return !ds.busy() || quiet >= probeInterval && len(ds.underWay) <= 2*keptConns && !slices.ContainsFunc(ds.underWay, promising)
-}
-
-// probeDue reports whether it is time for a probe of connections that have been quiet since then.
-func (ds *dials) probeDue(quietSince, now time.Time) bool {
-	return now.Sub(ds.beganAt) >= probeInterval || !ds.busy() && !ds.needless && ds.failedAt.Before(quietSince)
+	return !ds.busy() || (now.Sub(ds.movedAt) >= probeInterval && len(ds.underWay) <= 2*keptConns)
 }
 
 // begin adds a dial, and returns it with its context.
 func (ds *dials) begin(probe bool, now time.Time) (*dial, context.Context) {
 	ctx, cancel := context.WithCancel(context.Background())
 	d := &dial{start: now, probe: probe, cancel: cancel}
-	ds.underWay, ds.count, ds.beganAt, ds.needless = append(ds.underWay, d), ds.count+1, now, false
+	ds.underWay = append(ds.underWay, d)
+	ds.count++
+	ds.beganAt = now
 	ds.movedAt = now
+	if probe {
+		ds.probedAt = now
+	}
 	return d, ctx
 }
 
 // end removes d, and reports whether err counts as a failure.
 func (ds *dials) end(d *dial, err error, now time.Time) (failed bool) {
 	d.cancel()
-	ds.underWay = slices.DeleteFunc(ds.underWay, func(other *dial) bool { return other == d })
-	if failed = err != nil && !d.canceled; failed {
+	ds.underWay = without(ds.underWay, d)
+	switch {
+	case err == nil:
+		ds.took = now.Sub(d.start)
+		ds.probedAt = time.Time{}
+	case !d.canceled:
 		ds.failedAt = now
+		return true
 	}
-	return failed
+	return false
 }
 
 // cancelProbes is for when a connection has received bytes. A node that comes out of a stall
@@ -78,8 +82,13 @@ func (ds *dials) end(d *dial, err error, now time.Time) (failed bool) {
 func (ds *dials) cancelProbes() {
 	for _, d := range ds.underWay {
 		if d.probe {
-			d.canceled, ds.needless = true, true
+			d.canceled = true
 			d.cancel()
 		}
 	}
+}
+
+// without removes one element from all, in place.
+func without[T comparable](all []T, one T) []T {
+	return slices.DeleteFunc(all, func(other T) bool { return other == one })
 }

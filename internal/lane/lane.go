@@ -2,7 +2,6 @@ package lane
 
 import (
 	"math"
-	"math/bits"
 	"time"
 )
 
@@ -10,16 +9,16 @@ import (
 type kind uint8
 
 const (
-	smallReads kind = 1 << iota
-	smallWrites
+	reads kind = 1 << iota
+	writes
+	commands
 	bulkReads
 	bulkWrites
+	numLanes = iota
 
-	bulk   = bulkReads | bulkWrites
-	writes = smallWrites | bulkWrites
+	bulk     = bulkReads | bulkWrites
+	pausable = writes | commands | bulkWrites
 )
-
-func (k kind) index() int { return bits.TrailingZeros8(uint8(k)) }
 
 // A lane is the queue and the window for one kind of chunk. Node.mu guards it.
 type lane struct {
@@ -28,43 +27,84 @@ type lane struct {
 	window  window
 	latency latency
 
-	starting bool // a goroutine has been started and has not yet looked at the queue
-	shed     int  // items, since the node was made
+	// While replies are overdue, the chunks that can afford it wait in deferred. Unsent,
+	// they can still go to another connection or node, or fail with no effect.
+	deferred queue
+	overdue  time.Duration // how long replies have been missing; 0 while they come
 
 	answered time.Time // when the latest chunk that has been answered was sent
+	itemSize int       // about the median of the bytes in an item's reply
+	mostCost int       // that a Sender's next pipeline may have; 0 for the usual
+	starting bool      // a goroutine has been started and has not yet looked at the queue
+	shed     int       // items, since the node was made
+}
+
+func (l *lane) push(c *Chunk, now time.Time) {
+	if l.defers(c, now) {
+		l.deferred.push(c)
+	} else {
+		l.queue.push(c)
+	}
+}
+
+// defers reports whether c should stay unsent for another tick.
+//
+// A silence may mean that the node has become more distant, so a chunk keeps enough time for
+// any route, and a hasty one goes at once. But once a near node has been silent for longer
+// than a write's whole budget, that write is better off Failed than Unknown.
+func (l *lane) defers(c *Chunk, now time.Time) bool {
+	if l.overdue == 0 {
+		return false
+	}
+	latency := max(l.latency.usual, l.latency.last)
+	hopeless := c.Writes && latency < tick && l.overdue >= c.budget()
+	return hopeless || c.timeLeft(now)-tick > max(probeInterval, 4*latency)
+}
+
+// setOverdue also queues the deferred chunks that need not or cannot wait any longer.
+func (l *lane) setOverdue(overdue time.Duration, now time.Time) {
+	l.overdue = overdue
+	l.deferred.take(func(c *Chunk) bool { return !l.defers(c, now) }, l.queue.push)
+}
+
+// drain gives back the unsent chunks that meet a condition.
+func (l *lane) drain(outcome Outcome, err error, condition func(*Chunk) bool) {
+	giveBack := func(c *Chunk) { c.giveBack(outcome, err) }
+	l.queue.take(condition, giveBack)
+	l.deferred.take(condition, giveBack)
 }
 
 // next returns the chunk that may go on the wire now, or nil. It first sheds those
 // that have waited for the window until they cannot finish in time.
 func (l *lane) next(now time.Time) *Chunk {
-	c := l.queue.head
-	for ; c != nil; c = l.queue.head {
-		if c.Background && c.Context.Err() != nil { // Its goroutine has yet to withdraw it.
+	for c := l.queue.head; c != nil; c = l.queue.head {
+		switch {
+		case c.Background && c.Context.Err() != nil: // Its goroutine has yet to withdraw it.
 			l.queue.remove(c)
 			c.giveBack(Withdrawn, nil)
-		} else if l.window.sheds(c, now) {
+		case l.window.sheds(c, now):
 			l.queue.remove(c)
 			l.shed += c.Items
 			c.giveBack(Shed, nil)
-		} else {
-			break
+		case l.window.admit(l.ceiling(), now):
+			return c
+		default:
+			return nil
 		}
 	}
-	if !l.window.admit(c != nil, l.ceiling(), now) {
-		return nil
-	}
-	return c
+	l.window.waiting = false
+	return nil
 }
 
 // ceiling returns more than a server can get through in the lane's round trip. A burst of
 // small calls beyond that would gain nothing on the wire, where it could bury a slow node
 // before its first replies showed the overload. Large calls bound their own chunks.
 func (l *lane) ceiling() int {
-	const burst, perMicrosecond = 64 << 10, 256
+	const perMicrosecond = 256
 	if l.kind&bulk != 0 || l.latency.least == 0 {
 		return math.MaxInt
 	}
-	return burst + perMicrosecond*int(min(l.latency.least, longSilence)/time.Microsecond)
+	return smallBytes + perMicrosecond*int(min(l.latency.least, longSilence)/time.Microsecond)
 }
 
 // observe learns from an entry that has all its replies.
@@ -72,9 +112,11 @@ func (l *lane) observe(e *entry, now time.Time) {
 	if e.sentAt.After(l.answered) {
 		l.answered = e.sentAt
 	}
-	took := max(now.Sub(e.sentAt), 1)
-	change := l.latency.observe(e.sentAt, took, e.load == e.cost)
-	l.window.observe(sample{change: change, took: took, budget: e.budget, cost: e.cost, waited: e.waited, load: e.load}, l.queue.cost, now)
+	s := e.sample
+	s.took = max(now.Sub(e.sentAt), 1)
+	s.change = l.latency.observe(e.sentAt, s.took, s.load == s.cost)
+	l.window.observe(&s, l.queue.cost, now)
+	l.setOverdue(0, now)
 }
 
 // awaits reports whether p owes the lane replies, and the lane has had none to anything

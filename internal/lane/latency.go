@@ -25,7 +25,6 @@ type latency struct {
 // A change compares a chunk's latency with that of the chunk before it.
 type change struct {
 	rise    time.Duration // negative for a fall
-	spacing time.Duration // between their sending
 	jump    bool
 	stalled bool          // there was a jump while it was on the wire
 	jitter  time.Duration // as the lane's latency has it
@@ -35,7 +34,7 @@ type change struct {
 // lane had nothing else on the wire then.
 func (l *latency) observe(sentAt time.Time, took time.Duration, alone bool) (c change) {
 	if l.usual == 0 {
-		l.usual, l.least, l.last, l.lastSentAt = took, took, took, sentAt
+		*l = latency{usual: took, least: took, last: took, lastSentAt: sentAt}
 	}
 	switch { // The least must follow a longer route, but not a growing queue.
 	case alone && took <= l.last:
@@ -45,18 +44,28 @@ func (l *latency) observe(sentAt time.Time, took time.Duration, alone bool) (c c
 	}
 	l.least = min(l.least, took)
 	if !sentAt.Before(l.lastSentAt) { // One that was overtaken on another connection has nothing to be compared with.
-		c.rise, c.spacing = took-l.last, sentAt.Sub(l.lastSentAt)
+		c.rise = took - l.last
 		switch first := !sentAt.Before(l.jumpedAt); {
 		case first && c.rise > max(l.rise*5/2, 2*l.jitter, l.last/16):
-			c.jump, l.jumpedAt, l.half, l.halfway = true, sentAt.Add(took), c.rise, took
-		case !first && l.half > 5*l.jitter && c.rise > max(l.half/2, c.spacing) && max(c.rise, took-l.halfway) > l.half*3/4:
-			c.jump, l.jumpedAt, l.half = true, sentAt.Add(took), 0
+			c.jump = true
+			l.half = c.rise
+			l.halfway = took
+		case !first && l.half > 5*l.jitter && c.rise > max(l.half/2, sentAt.Sub(l.lastSentAt)) && max(c.rise, took-l.halfway) > l.half*3/4:
+			c.jump = true
+			l.half = 0
 		default:
 			l.jitter = max(c.rise, l.jitter-l.jitter/32)
 		}
-		l.last, l.lastSentAt, l.rise = took, sentAt, max(c.rise, l.rise/2)
+		if c.jump {
+			l.jumpedAt = sentAt.Add(took)
+		}
+		l.last = took
+		l.lastSentAt = sentAt
+		l.rise = max(c.rise, l.rise/2)
 	}
-	if c.jitter, c.stalled = l.jitter, sentAt.Before(l.jumpedAt); !c.stalled {
+	c.jitter = l.jitter
+	c.stalled = sentAt.Before(l.jumpedAt)
+	if !c.stalled {
 		l.usual += (took - l.usual) / 4
 	}
 	return c

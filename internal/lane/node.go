@@ -3,11 +3,15 @@ package lane
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"math"
+	"math/bits"
 	"runtime"
 	"slices"
 	"sync"
 	"time"
+
+	"github.com/redisbatch/redisbatch/internal/callback"
 )
 
 // Config holds what is the same for all the nodes of a client.
@@ -37,10 +41,6 @@ type carrier interface {
 	// have been quiet since the given time. With dial, that may be a new one.
 	probe(quietSince time.Time, dial bool, now time.Time)
 
-	// bypass reports whether small reads have a way around a large reply, and starts
-	// to make one if not.
-	bypass(now time.Time) bool
-
 	// abort ends p, as far as that is possible.
 	abort(p *Pipeline, outcome Outcome, err error)
 
@@ -52,28 +52,31 @@ type carrier interface {
 type Node struct {
 	cfg     *Config
 	carrier carrier
+	pool    *pool // the carrier, unless that is a borrower
 
 	mu        sync.Mutex
-	lanes     [4]lane
-	hold      hold
+	lanes     [numLanes]*lane
 	pipelines []*Pipeline // one for each connection of a pool, or for each Send under way
+	sizes     sizes
 	health    health
 	watchdog  watchdog
 	smallAt   time.Time // when a caller last submitted a small chunk
+	closed    error     // why, once it is
 }
 
 // NewNode returns a Node that reaches its server by t. It calls onSilent, with no lock
 // held, again and again while the server has long failed to answer.
 func NewNode(t Transport, cfg *Config, onSilent func()) *Node {
-	n := &Node{cfg: cfg}
-	n.hold, n.watchdog = hold{node: n}, watchdog{node: n, onSilent: onSilent}
+	n := &Node{cfg: cfg, sizes: sizes{}}
+	n.watchdog = watchdog{node: n, onSilent: onSilent}
 	if t.Dial != nil {
-		n.carrier = &pool{node: n, dial: t.Dial}
+		n.pool = &pool{node: n, dial: t.Dial}
+		n.carrier = n.pool
 	} else {
 		n.carrier = &borrower{node: n, sender: t.Sender}
 	}
 	for i := range n.lanes {
-		n.lanes[i].kind = 1 << i
+		n.lanes[i] = &lane{kind: 1 << i}
 	}
 	return n
 }
@@ -82,30 +85,35 @@ func NewNode(t Transport, cfg *Config, onSilent func()) *Node {
 func (n *Node) Submit(c *Chunk, now time.Time) {
 	c.Caller.underWay.Add(1)
 	c.QueuedAt = now
-	l := n.laneOf(c)
+	c.NoResend = c.NoResend || c.Pinned
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	if n.health.state() == closed {
-		c.giveBack(Gone, n.health.err)
+	if n.closed != nil {
+		c.giveBack(Down, n.closed)
 		return
 	}
-	n.watchdog.start(!c.Background, now)
+	n.sizes.recall(c)
+	l := n.lanes[bits.TrailingZeros8(uint8(c.kind()))]
+	c.lane = l
+	c.asked = asks(c)
+	n.watchdog.start(now)
+	if !c.Background {
+		n.watchdog.wantedAt = now
+		if l.kind&bulk == 0 {
+			n.smallAt = now
+		}
+	}
 	if n.health.skips(c, now) {
 		c.giveBack(Skipped, nil)
 		return
 	}
-	if l.kind&bulk == 0 && !c.Background {
-		n.smallAt = now
-	}
-	n.hold.push(c, l, now)
-	if conn := c.Caller.claim(n.carrier, l, c, now); conn != nil {
+	l.push(c, now)
+	if conn := c.Caller.claim(n.pool, c, now); conn != nil {
 		conn.writeFor(l, now, c.Caller.until)
 	} else {
 		n.kick(l, now)
 	}
 }
-
-func (n *Node) laneOf(c *Chunk) *lane { return &n.lanes[c.kind().index()] }
 
 // kick starts a goroutine for l if it has work that can go. It needs n.mu held.
 //
@@ -131,37 +139,33 @@ func (n *Node) kick(l *lane, now time.Time) {
 }
 
 func (n *Node) kickAll(now time.Time) {
-	for i := range n.lanes {
-		n.kick(&n.lanes[i], now)
+	for _, l := range n.lanes {
+		n.kick(l, now)
 	}
-}
-
-// unlocked runs f, which may panic or end its goroutine, with n.mu released.
-func (n *Node) unlocked(f func()) {
-	n.mu.Unlock()
-	defer n.mu.Lock()
-	f()
 }
 
 // drain gives back the unsent chunks that meet a condition. It needs n.mu held.
 func (n *Node) drain(outcome Outcome, err error, condition func(*Chunk) bool) {
-	giveBack := func(c *Chunk) { c.giveBack(outcome, err) }
-	for i := range n.lanes {
-		n.lanes[i].queue.take(condition, giveBack)
+	for _, l := range n.lanes {
+		l.drain(outcome, err, condition)
 	}
-	n.hold.queue.take(condition, giveBack)
 }
 
-// dialFailed notes that the node cannot be reached. The dial may have outlasted the
-// watchdog, which alone finds out when the node is back. It needs n.mu held.
-func (n *Node) dialFailed(err error, now time.Time) {
+// dialFailed notes that a dial from start has left the node with no connection, and spares
+// each queued chunk a failure of its own. One that came during a dial that timed out gets
+// another. It needs n.mu held.
+func (n *Node) dialFailed(outcome Outcome, err error, start, now time.Time) {
 	n.health.dialFailed(err, now)
-	n.watchdog.start(false, now)
+	n.watchdog.start(now) // The dial may have outlasted it, and it alone finds out when the node is back.
+	n.drain(outcome, wrapped(err), func(c *Chunk) bool { return !isTimeout(err) || !c.QueuedAt.After(start) })
 }
 
-// forget drops p, which has ended. It needs n.mu held.
-func (n *Node) forget(p *Pipeline) {
-	n.pipelines = slices.DeleteFunc(n.pipelines, func(other *Pipeline) bool { return other == p })
+// wrapped returns err as a comparable error, whatever a Dialer or a hook made it of.
+func wrapped(err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("%w", err)
 }
 
 // Withdraw has c given back at once, with the replies that have arrived. If it
@@ -179,7 +183,8 @@ func (n *Node) Withdraw(c *Chunk) {
 
 // Exchange submits c and returns when it is back, which is soon after ctx ends.
 func (n *Node) Exchange(ctx context.Context, c *Chunk) {
-	c.Caller, c.Context = NewCaller(), ctx
+	c.Caller = NewCaller()
+	c.Context = ctx
 	n.Submit(c, time.Now())
 	select {
 	case <-c.Caller.C:
@@ -193,47 +198,59 @@ func (n *Node) Exchange(ctx context.Context, c *Chunk) {
 func (n *Node) Recall() {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	n.drain(Recalled, nil, always)
+	n.drain(Recalled, errRecalled, always)
 	if n.Suspect() {
 		for _, p := range n.pipelines {
-			p.giveBackIf(Recalled, (*entry).repeatable)
+			p.giveBackIf(Recalled, errRecalled, (*entry).repeatable)
 		}
+	}
+}
+
+// Warm starts to dial until reads and writes can each have a connection. It does not wait.
+func (n *Node) Warm() {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.pool != nil {
+		n.pool.wanted = max(n.pool.wanted, 2)
+		n.watchdog.start(time.Now())
 	}
 }
 
 // DropIdle keeps the node's present connections from taking more work.
 func (n *Node) DropIdle() {
-	switch carrier := n.carrier.(type) {
-	case *borrower:
-		carrier.dropIdle()
-	case *pool:
-		n.mu.Lock()
-		defer n.mu.Unlock()
-		carrier.retire()
+	if b, ok := n.carrier.(*borrower); ok {
+		b.dropIdle()
+		return
 	}
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.pool.retire()
 }
 
 // Close ends the work under way with err, and any that is submitted later. It closes
 // the connections that the Node owns.
 func (n *Node) Close(err error) {
 	n.mu.Lock()
-	n.health.become(closed, err, time.Now())
-	n.drain(Gone, err, always)
-	var sockets []Conn
-	if p, own := n.carrier.(*pool); own {
-		sockets = p.sockets()
+	if n.closed == nil {
+		n.closed = err
+	}
+	n.drain(Down, err, always)
+	var conns []*conn
+	if n.pool != nil {
+		conns = slices.Clone(n.pool.conns)
 	}
 	for _, p := range slices.Clone(n.pipelines) {
-		n.carrier.abort(p, Gone, err)
+		n.carrier.abort(p, Down, err)
+		p.end(Down, err) // This does not wait for a writer.
 	}
 	n.mu.Unlock()
-	for _, socket := range sockets {
-		_ = Protect(socket.Close)
+	for _, c := range conns {
+		_ = callback.Protect(func() error { return c.socket.Close(false) })
 	}
 }
 
 // Suspect reports whether the server has failed to answer, and not answered since.
-func (n *Node) Suspect() bool { return n.health.state() != healthy }
+func (n *Node) Suspect() bool { return !n.health.is(healthy) }
 
 // Busy reports whether the node has work, queued or sent.
 func (n *Node) Busy() bool {
@@ -246,15 +263,15 @@ func (n *Node) Busy() bool {
 func (n *Node) LateAfter() time.Duration {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	return max(3*n.usualLatency(smallReads), tick/4)
+	return max(3*n.usualLatency(reads), tick/4)
 }
 
 // usualLatency returns the highest latency among the given lanes. Without a sample
 // it goes by the other lanes, and then by a guess. It needs n.mu held.
 func (n *Node) usualLatency(of kind) time.Duration {
 	var theirs, others time.Duration
-	for i := range n.lanes {
-		if l := &n.lanes[i]; l.kind&of != 0 {
+	for _, l := range n.lanes {
+		if l.kind&of != 0 {
 			theirs = max(theirs, l.latency.usual)
 		} else {
 			others = max(others, l.latency.usual)
@@ -267,14 +284,13 @@ func (n *Node) usualLatency(of kind) time.Duration {
 func (n *Node) Overloaded() bool {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	for i := range n.lanes {
-		// A Sender's pipelines can run out before the window has a limit.
-		if l := &n.lanes[i]; l.window.waiting && l.queue.head != nil &&
-			(l.window.limit > 0 || n.hold.overdue[i].IsZero() && time.Since(l.queue.head.QueuedAt) > noticeable) {
-			return true
+	return slices.ContainsFunc(n.lanes[:], func(l *lane) bool {
+		if !l.window.waiting || l.queue.head == nil {
+			return false
 		}
-	}
-	return false
+		// A Sender's pipelines can run out before the window has a limit.
+		return l.window.limit > 0 || (l.overdue == 0 && time.Since(l.queue.head.QueuedAt) > noticeable)
+	})
 }
 
 // StreamShare returns how many items a call that streams may have under way.
@@ -293,8 +309,8 @@ func (n *Node) StreamShare() int {
 		return math.MaxInt
 	}
 	roundTrip := longSilence
-	for i := range n.lanes {
-		roundTrip = min(roundTrip, cmp.Or(n.lanes[i].latency.least, roundTrip))
+	for _, l := range n.lanes {
+		roundTrip = min(roundTrip, cmp.Or(l.latency.least, roundTrip))
 	}
 	return max(int(roundTrip/itemTime), minShare)
 }
@@ -308,19 +324,24 @@ type Stats struct {
 }
 
 // Stats does no I/O.
-func (n *Node) Stats() (s Stats) {
+func (n *Node) Stats() Stats {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	s.Healthy, s.Queued = !n.Suspect() && !n.health.lapsed, n.hold.queue.items
-	for i := range n.lanes {
-		l := &n.lanes[i]
-		s.Queued, s.Shed = s.Queued+l.queue.items, s.Shed+l.shed
+	return n.stats()
+}
+
+func (n *Node) stats() (s Stats) {
+	s.Healthy = !n.Suspect() && !n.health.lapsed
+	for _, l := range n.lanes {
+		s.Queued += l.queue.items + l.deferred.items
+		s.Shed += l.shed
 	}
 	for _, p := range n.pipelines {
 		s.InFlight += p.items
 	}
-	if p, own := n.carrier.(*pool); own {
-		s.Conns, s.Dials = len(p.conns), p.dials.count
+	if n.pool != nil {
+		s.Conns = len(n.pool.conns)
+		s.Dials = n.pool.dials.count
 	}
 	return s
 }

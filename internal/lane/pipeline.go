@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/redisbatch/redisbatch/internal/resp"
@@ -30,18 +31,20 @@ type Pipeline struct {
 	flow    flow
 	watch   pipelineWatch
 	items   int  // of the chunks that it holds
+	asked   int  // the sum over the entries that await replies
+	fresh   bool // its connection is known to be new
 	writing bool // a request is being written to our own connection
 	first   int  // the entry that comes back next; those before it are done with
 	dropped int  // how many entries have been removed from the front
 
-	backlogEnd int // the position after its last entry when the node was last silent
+	moved atomic.Bool // the head has made progress since the watchdog last looked
 
 	mu      sync.Mutex
 	entries []entry // changes to the slice, or to an entry's chunk, need both locks
 	head    int     // the entry that is being answered
 	decoder resp.Decoder
 	err     error // once it is set, no more bytes are taken for replies
-	moved   bool  // the head has made progress since the watchdog last looked
+	unsent  bool  // its Sender has had no connection for it
 
 	onErrorReply func(reply []byte) // may be nil
 }
@@ -67,52 +70,84 @@ type entry struct {
 	lent     bool  // its request may be being read for writing
 	end      int64 // where its request ends among the bytes written to our own connection
 
-	lane   *lane // whose window it counts against; nil for a probe, and once it is set aside
-	kind   kind
-	cost   int
-	budget time.Duration
-	waited bool // as in a sample
-	load   int
-	sentAt time.Time
+	lane    *lane // nil for a probe
+	counted bool  // it counts against the lane's window
+	asked   int
+	sentAt  time.Time
+	sample
 }
 
 // repeatable reports whether the entry's chunk can safely be sent again elsewhere.
 func (e *entry) repeatable() bool { return !e.chunk.Writes || !e.released }
 
-// add appends c, which is the head of l, or a probe if l is nil. It needs both locks.
-func (p *Pipeline) add(c *Chunk, l *lane, now time.Time) *entry {
-	if p.idle() {
-		p.kinds, p.moved = 0, false
-		longIdle := !p.watch.movedAt.IsZero() && now.Sub(p.watch.movedAt) >= longSilence
-		p.watch = pipelineWatch{movedAt: now, headAt: now, unproven: true, longIdle: longIdle}
+// uncount takes the entry out of its lane's window.
+func (e *entry) uncount() {
+	if e.counted {
+		e.counted = false
+		e.lane.window.load -= e.cost
 	}
-	e := entry{chunk: c, commands: c.Commands, lane: l, cost: c.cost(), budget: c.budget(), sentAt: now}
-	if l != nil {
-		l.queue.remove(c)
-		l.window.load += e.cost
-		e.kind, e.waited, e.load = l.kind, l.window.waiting, l.window.load
-		p.kinds |= l.kind
-	}
-	c.pipeline, c.position, c.TakenAt = p, p.dropped+len(p.entries), now
-	p.entries, p.items = append(p.entries, e), p.items+max(c.Items, 1)
-	return &p.entries[len(p.entries)-1]
+}
+
+// add takes c from the queue of its lane. It needs both locks.
+func (p *Pipeline) add(c *Chunk, now time.Time) *entry {
+	l, e := c.lane, p.addEntry(c.Commands, now)
+	l.queue.remove(c)
+	l.window.load += c.cost()
+	e.sample = sample{budget: c.budget(), cost: c.cost(), load: l.window.load, waited: l.window.waiting}
+	e.chunk = c
+	e.lane = l
+	e.counted = true
+	e.asked = c.asked
+	c.pipeline = p
+	c.position = p.dropped + len(p.entries) - 1
+	c.TakenAt = now
+	p.kinds |= l.kind
+	p.items += max(c.Items, 1)
+	p.asked += c.asked
+	return e
 }
 
 var pingRequest = resp.AppendCommand(nil, "ping", "redisbatch")
 
 // addProbe appends a PING that nobody waits for. It needs both locks.
 func (p *Pipeline) addProbe(now time.Time) *entry {
-	e := p.add(&Chunk{Commands: 1}, nil, now)
-	e.chunk, e.released, p.items = nil, true, p.items-1
+	e := p.addEntry(1, now)
+	e.request = pingRequest
+	e.released = true
 	return e
 }
 
-// idle reports whether the pipeline awaits no reply. It needs Node.mu held.
+func (p *Pipeline) addEntry(commands int, now time.Time) *entry {
+	if p.idle() {
+		p.kinds = 0
+		p.moved.Store(false)
+		p.watch = pipelineWatch{movedAt: now, headAt: now, unproven: true, doubtful: p.watch.doubtful}
+	}
+	p.entries = append(p.entries, entry{commands: commands, sentAt: now})
+	return &p.entries[len(p.entries)-1]
+}
+
+// idle reports whether the pipeline has no entry left. It needs Node.mu held, as do the next three.
 func (p *Pipeline) idle() bool { return p.first == len(p.entries) }
 
-// inTheWay reports whether a small chunk would wait long behind what the pipeline
-// carries. It needs Node.mu held.
-func (p *Pipeline) inTheWay() bool { return !p.idle() && (p.kinds&bulk != 0 || p.flow == hogged) }
+// owes reports whether replies are awaited.
+func (p *Pipeline) owes() bool { return !p.idle() && p.flow != aborted }
+
+// hasRoom reports whether c may go behind what the pipeline carries.
+func (p *Pipeline) hasRoom(c *Chunk) bool { return p.idle() || p.asked+c.asked <= maxAsked }
+
+// noticeHog sets a small lane's pipeline aside if the reply under way is large, and far
+// larger than is usual there. It reports whether it has.
+func (p *Pipeline) noticeHog() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	hog := p.flow == flowing && p.kinds&^bulk != 0 && p.head < len(p.entries) &&
+		p.received(p.head) >= 2*max(smallBytes, p.entries[p.head].asked)
+	if hog {
+		p.setAside(hogged)
+	}
+	return hog
+}
 
 // Len returns the number of requests in the pipeline.
 func (p *Pipeline) Len() int { return len(p.entries) }
@@ -161,7 +196,8 @@ func (p *Pipeline) Release(i, commands int) bool {
 	e := &p.entries[i]
 	if e.chunk != nil {
 		if !e.released { // The wait for a connection is no part of the node's latency.
-			e.released, e.sentAt = true, time.Now()
+			e.released = true
+			e.sentAt = time.Now()
 		}
 		e.chunk.Sent = max(e.chunk.Sent, commands)
 	}
@@ -181,10 +217,12 @@ func (p *Pipeline) Skip(i int) {
 func (p *Pipeline) Unsent(i, commands int) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	for ; i < len(p.entries); i, commands = i+1, 0 {
+	p.unsent = i == 0 && commands == 0
+	for ; i < len(p.entries); i++ {
 		if c := p.entries[i].chunk; c != nil {
 			c.Sent = max(min(c.Sent, commands), c.Answered)
 		}
+		commands = 0
 	}
 }
 
@@ -225,11 +263,12 @@ func (p *Pipeline) Write(replies []byte) (int, error) {
 func (p *Pipeline) decode(replies []byte) (answered bool, err error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.moved = true
+	p.moved.Store(true)
 	head := p.head
 	for len(replies) > 0 && p.err == nil {
 		if p.head == len(p.entries) { // Only a push may follow.
-			if _, _, extra, err := p.decoder.Decode(nil, replies, 1); extra > 0 || err != nil {
+			stray := p.decoder.Between() && replies[0] != '>'
+			if _, _, extra, err := p.decoder.Decode(nil, replies, 1); stray || extra > 0 || err != nil {
 				p.err = errExtraReply
 				p.distrust()
 			}
@@ -253,9 +292,12 @@ func (p *Pipeline) decodeEntry(e *entry, replies []byte) (rest []byte) {
 			p.onErrorReply(values[i].Data)
 		}
 	}
-	e.answered, e.received, p.err = e.answered+answered, e.received+used, err
+	e.answered += answered
+	e.received += used
+	p.err = err
 	if e.chunk != nil {
-		e.chunk.Values, e.chunk.Answered = values, e.answered
+		e.chunk.Values = values
+		e.chunk.Answered = e.answered
 	}
 	return replies[used:]
 }
@@ -272,7 +314,9 @@ func (p *Pipeline) distrust() {
 	for i := range p.entries {
 		if c := p.entries[i].chunk; c != nil {
 			clear(c.Values)
-			c.Values, c.Answered, p.head = c.Values[:0], 0, min(p.head, i)
+			c.Values = c.Values[:0]
+			c.Answered = 0
+			p.head = min(p.head, i)
 		}
 	}
 }
@@ -282,39 +326,43 @@ func (p *Pipeline) distrust() {
 func (p *Pipeline) collect(end int, now time.Time) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	kinds, smallCost := kind(0), 0
 	for ; p.first < min(p.head, end); p.first++ {
 		e := &p.entries[p.first]
-		p.node.watchdog.answered(p, e, now)
-		if l := e.lane; l != nil {
-			l.window.load, e.lane = l.window.load-e.cost, nil
+		p.node.health.heard(e.sentAt)
+		p.watch = pipelineWatch{movedAt: now, headAt: now}
+		p.asked -= e.asked
+		if p.flow == stuck {
+			p.flow = flowing
+		}
+		if e.counted {
+			e.uncount()
 			if e.released {
-				l.observe(e, now)
-				if kinds |= l.kind; l.kind&bulk == 0 {
-					smallCost += e.cost
-				}
+				e.lane.observe(e, now)
 			}
 		}
 		p.giveBack(p.first, Answered, nil)
 	}
-	if kinds != 0 {
-		p.node.hold.answered(kinds, smallCost, now)
-	}
 }
 
-// end gives back every chunk that is left, and takes no more replies. With Stale, a
-// chunk that has had some of its replies is Broken.
+// end gives back every chunk that is left, and takes no more replies.
+//
+// Recalled says that the server hung up. That costs a chunk an attempt, unless it may be
+// another chunk's doing, or the connection may have been dead before the chunk came.
 func (p *Pipeline) end(outcome Outcome, err error) {
 	err = wrapped(err)
 	p.setAside(aborted)
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	alone := len(p.entries)-p.first == 1
 	for i := p.first; i < len(p.entries); i++ {
-		if outcome == Stale && p.entries[i].received > 0 {
-			p.giveBack(i, Broken, err)
-		} else {
-			p.giveBack(i, outcome, err)
+		e := &p.entries[i]
+		if c := e.chunk; c != nil && outcome == Recalled {
+			cut := e.received > 0 || (c.Writes && c.Sent < c.Commands && !p.unsent)
+			if c.NoResend || (alone && (p.fresh || cut)) {
+				p.giveBack(i, Broken, err)
+			}
 		}
+		p.giveBack(i, outcome, err)
 	}
 	if p.err == nil {
 		p.err = errAborted
@@ -325,9 +373,7 @@ func (p *Pipeline) end(outcome Outcome, err error) {
 func (p *Pipeline) setAside(as flow) {
 	p.flow = as
 	for i := p.first; i < len(p.entries); i++ {
-		if e := &p.entries[i]; e.lane != nil {
-			e.lane.window.load, e.lane = e.lane.window.load-e.cost, nil
-		}
+		p.entries[i].uncount()
 	}
 }
 
@@ -339,12 +385,12 @@ func (p *Pipeline) withdraw(c *Chunk) {
 }
 
 // giveBackIf gives back the chunks whose entries meet a condition.
-func (p *Pipeline) giveBackIf(outcome Outcome, condition func(*entry) bool) {
+func (p *Pipeline) giveBackIf(outcome Outcome, err error, condition func(*entry) bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for i := p.first; i < len(p.entries); i++ {
 		if e := &p.entries[i]; e.chunk != nil && condition(e) {
-			p.giveBack(i, outcome, nil)
+			p.giveBack(i, outcome, err)
 		}
 	}
 }
@@ -359,8 +405,12 @@ func (p *Pipeline) giveBack(i int, outcome Outcome, err error) {
 	if e.lent && e.released { // The rest may still be written, and a transaction must not be torn.
 		c.Sent = c.Commands
 	}
-	c.Received, c.Peer, c.Borrowed = p.received(i), p.peer, e.lent
-	e.chunk, p.items = nil, p.items-max(c.Items, 1)
+	c.Received = p.received(i)
+	c.Peer = p.peer
+	c.Borrowed = e.lent
+	e.chunk = nil
+	p.items -= max(c.Items, 1)
+	p.node.sizes.learn(c)
 	c.giveBack(outcome, err)
 }
 

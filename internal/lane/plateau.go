@@ -14,19 +14,20 @@ type plateau struct {
 // observe takes a sample, and reports whether the limit has now been tried in vain. That is when
 // the latency has been clearly over the goal for more than a round trip, or the load has clearly
 // fallen. Only the latter shows it near the goal, where a true queue is level too.
-func (p *plateau) observe(s sample, goal time.Duration, now time.Time) bool {
+func (p *plateau) observe(s *sample, goal time.Duration, now time.Time) bool {
 	tolerance := p.height / 32
 	if s.took <= goal+goal/8 || p.overAt.IsZero() {
 		p.overAt = now
 	}
 	switch {
 	case p.height == 0:
-		p.height, p.seenAt, p.load = s.took, now, s.load
+		*p = plateau{height: s.took, seenAt: now, load: s.load, overAt: p.overAt}
 	case s.took < p.height-tolerance, now.Sub(p.seenAt) > 4*s.took:
 		*p = plateau{height: s.took, seenAt: now, load: s.load, overAt: now}
 	case s.took < p.height+tolerance:
-		p.seenAt, p.load = now, max(p.load, s.load)
-		return now.Sub(p.overAt) > s.took*3/2 || s.waited && p.load-s.load >= max(p.load/7, 4*s.cost)
+		p.seenAt = now
+		p.load = max(p.load, s.load)
+		return now.Sub(p.overAt) > s.took*3/2 || (s.waited && p.load-s.load >= max(p.load/7, 4*s.cost))
 	}
 	return false
 }

@@ -1,20 +1,26 @@
 package lane
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"os"
 	"slices"
 	"time"
+
+	"github.com/redisbatch/redisbatch/internal/callback"
 )
 
 const (
-	// keptConns is one connection for each lane, and two to get around trouble.
-	keptConns = 6
+	// keptConns is one connection for each lane, and a spare.
+	keptConns = numLanes + 1
 
-	// maxConns is reached only while unexpectedly large replies hog the others.
+	// maxConns is reached only while large transfers fill the others.
 	maxConns = 4 * keptConns
+
+	// maxStuck bounds the connections that wait for paused writes.
+	maxStuck = keptConns / 2
 )
 
 var (
@@ -22,9 +28,8 @@ var (
 	errWriteTimeout = fmt.Errorf("the node does not take what is written: %w", os.ErrDeadlineExceeded)
 )
 
-// A pool is the carrier that owns its connections. It dials one at a time, in the
-// background, and only for a reason that another connection cures: there is none, a
-// large transfer is in the way of small calls, or those that it has are quiet.
+// A pool is the carrier that owns its connections, and shares them out among the lanes.
+// It dials one at a time, in the background.
 type pool struct {
 	node *Node
 	dial func(context.Context, *Progress) (Conn, error)
@@ -32,95 +37,83 @@ type pool struct {
 	conns   []*conn
 	closing int // sockets that have left conns and are not closed yet
 	dials   dials
+	wanted  int // how many connections it should have even if no chunk is waiting for one
 }
 
 // pick returns the connection for the next chunks of l, or nil if they should wait.
 func (p *pool) pick(l *lane, now time.Time) *conn {
-	if l.kind&writes != 0 && p.stuckWrites() >= max(min(p.limit(), keptConns)/2, 1) {
+	k := l.queue.head
+	c := p.find(k, now)
+	for c != nil && c.expired(now) {
+		c.retire()
+		c = p.find(k, now)
+	}
+	if c == nil || !c.available(k, now) {
+		// Behind a full socket buffer latency stays level, and an overload shows only in the queue.
+		if c != nil && c.writing && now.Sub(k.QueuedAt) > tick {
+			l.window.waiting = true
+		}
 		return nil
 	}
-	for {
-		best := p.best(l.kind)
-		switch {
-		case best == nil:
-			p.startDial(false, now)
-			return nil
-		case best.socket.Expired(best.usedAt, now), l.kind&writes != 0 && best.idle() && best.mayHaveDied(l.queue.head, now) && best.socket.HungUp():
-			// Only writes pay for that system call. A read can find out by failing.
-			p.retireOne(best)
-			continue
-		case l.kind&bulk == 0 && best.inTheWay():
-			p.startSpareDial(now)
-			if p.dials.busy() && now.Sub(p.dials.beganAt) < noticeable && l.queue.head.fresh(now) {
-				return nil
-			}
-		}
-		if best.writing {
-			// Its writer looks at the queues when it is done. Behind a full socket buffer latency
-			// stays level, and the overload shows only in the queue.
-			l.window.waiting = l.window.waiting || now.Sub(l.queue.head.QueuedAt) > tick
-			return nil
-		}
-		return best
-	}
+	return c
 }
 
-// best returns the connection on which chunks of kind k would least be delayed by other
-// kinds, or delay them. Among equals it is the one used last, so that spare ones expire.
-func (p *pool) best(k kind) (best *conn) {
-	bestRank := 0
+// find returns a connection of k's lane that has room for k, or else an idle one, which
+// joins the lane. Failing that it dials, and returns one to share if k cannot wait for that.
+func (p *pool) find(k *Chunk, now time.Time) *conn {
+	var spare, others, shared *conn
+	own, blocked, canPause := false, 0, k.lane.kind&pausable != 0
 	for _, c := range p.conns {
-		rank := 0
 		switch {
-		case c.retired, c.flow == stuck:
-		case c.idle():
-			rank = 4
-		case c.kinds == 0: // It is being probed.
-		case c.inTheWay() != (k&bulk != 0):
-			rank = 1
-		case c.kinds == k:
-			rank = 5
-		case c.kinds&k != 0:
-			rank = 3
-		default:
-			rank = 2
-		}
-		if rank > bestRank || rank == bestRank && rank > 0 && c.usedAt.After(best.usedAt) {
-			best, bestRank = c, rank
+		case c.flow == stuck:
+			blocked++
+		case c.retired, c.flow == hogged:
+		case c.lane == k.lane && c.hasRoom(k):
+			return c.join(k)
+		case c.lane == k.lane:
+			own = true
+		case c.idle() && c.reserved == 0:
+			spare = c
+		case c.idle() && c.reserved != reads:
+			others = c
+		case c.asked >= maxAsked, canPause && c.reserved == reads && now.Sub(p.node.watchdog.pausedAt) < memory:
+		case shared == nil, canPause == (c.kinds&pausable != 0):
+			shared = c
 		}
 	}
-	return best
+	switch {
+	case canPause && blocked >= min(maxStuck, max(p.limit()/2, 1)): // Reads must still find a connection.
+		return nil
+	case spare != nil:
+		return spare.join(k)
+	case others != nil && !own: // The lane that loses it gets another at the next tick.
+		p.wanted = len(p.conns) + 1
+		return others.join(k)
+	}
+
+	refused := now.Sub(p.dials.failedAt) < memory && (own || shared != nil)
+	// On a fast link, a large transfer is over sooner than another connection would pay.
+	if !refused && (len(p.conns) < keptConns || now.Sub(k.QueuedAt) >= tick) {
+		p.startDial(false, now)
+	}
+	if own {
+		k.lane.window.waiting = true
+		return nil
+	}
+	if refused || len(p.conns) >= p.limit() || !p.inTime(k, now) {
+		return shared
+	}
+	return nil
 }
 
-// turn returns the lane whose chunk goes next on a node's only connection: l, unless another
-// has one from a call that is clearly older. A backlog thus goes out in the order of the calls.
-func (p *pool) turn(l *lane, now time.Time) *lane {
-	for i := 0; len(p.conns) == 1 && l.queue.head != nil && i < len(p.node.lanes); i++ {
-		other := &p.node.lanes[i]
-		if other.queue.head != nil && l.queue.head.Began.Sub(other.queue.head.Began) > tick && other.next(now) != nil {
-			l = other
-		}
-	}
-	return l
+// inTime reports whether k can wait for the dial that is under way.
+func (p *pool) inTime(k *Chunk, now time.Time) bool {
+	took := p.dials.took
+	rest := max(took-now.Sub(p.dials.beganAt), 0)
+	return k.timeLeft(now) > rest+took/2+2*k.lane.latency.usual+tick && now.Sub(k.QueuedAt) < longSilence
 }
 
-// stuckWrites counts the connections that a node may be blocking. It can block writes
-// alone, and reads must then still find a connection.
-func (p *pool) stuckWrites() (count int) {
-	for _, c := range p.conns {
-		if c.flow == stuck && c.kinds&writes != 0 {
-			count++
-		}
-	}
-	return count
-}
-
-func (p *pool) limit() int {
-	if limit := p.node.cfg.MaxConns; limit > 0 {
-		return min(limit, maxConns)
-	}
-	return maxConns
-}
+func (p *pool) limit() int { return min(cmp.Or(p.node.cfg.MaxConns, maxConns), maxConns) }
 
 func (p *pool) ready(l *lane, now time.Time) bool { return p.pick(l, now) != nil }
 
@@ -129,7 +122,7 @@ func (p *pool) carry(l *lane, now time.Time) {
 		return
 	}
 	if c := p.pick(l, now); c != nil {
-		c.fill(p.turn(l, now), now)
+		c.fill(l, now)
 		c.finishWrite()
 	}
 }
@@ -140,52 +133,50 @@ func (p *pool) probe(quietSince time.Time, dial bool, now time.Time) {
 			c.ping(now)
 		}
 	}
-	if dial && p.dials.probeDue(quietSince, now) {
+	if dial && now.Sub(p.dials.probedAt) >= probeInterval {
 		p.startDial(true, now)
 	}
-}
-
-func (p *pool) bypass(now time.Time) bool {
-	if c := p.best(smallReads); c != nil && !c.inTheWay() {
-		return true
-	}
-	p.startSpareDial(now)
-	return false
 }
 
 func (p *pool) abort(pipeline *Pipeline, outcome Outcome, err error) {
 	i := slices.IndexFunc(p.conns, func(c *conn) bool { return &c.Pipeline == pipeline })
 	p.conns[i].abort(outcome, err)
-	if outcome == Gone { // The Client is closing, and does not wait for a writer.
-		pipeline.end(outcome, err)
-	}
 }
 
 // maintain enforces the timeouts. They count the watchdog's ticks, not a socket's
 // deadline, so replies that arrive while this process is stopped are not lost.
 func (p *pool) maintain(now time.Time) bool {
-	cfg := p.node.cfg
+	n := p.node
 	for _, c := range slices.Backward(p.conns) {
-		timeout, err, quiet := cfg.ReadTimeout, errReadTimeout, c.watch.quiet
+		limit, err, quiet := n.cfg.ReadTimeout, errReadTimeout, c.watch.quiet
 		if c.writing {
-			timeout, err, quiet = cfg.WriteTimeout, errWriteTimeout, min(quiet, now.Sub(c.usedAt))
+			limit = n.cfg.WriteTimeout
+			err = errWriteTimeout
+			quiet = min(quiet, now.Sub(c.usedAt))
 		}
-		if timeout > 0 && !c.idle() && quiet >= timeout {
-			c.abort(Silent, err)
+		if limit > 0 && !c.idle() && quiet >= limit {
+			c.abort(Down, err)
 		} else {
 			c.needReader() // A caller that has written may be busy with another node.
 		}
 	}
-	if h := &p.node.health; p.dials.moved(now) && len(p.conns) == 0 && h.state() != refusing {
-		h.heard(time.Time{}, now)
+	if p.dials.moved(now) && len(p.conns) == 0 && !n.health.is(refusing) {
+		n.health.heard(time.Time{})
 	}
+	p.dialSpare(now)
 	return p.dials.busy()
 }
 
-// startSpareDial dials a connection that calls can do without.
-func (p *pool) startSpareDial(now time.Time) {
-	if !p.dials.busy() && now.Sub(p.dials.failedAt) > memory && len(p.conns) < p.limit() && !p.node.Suspect() {
+// dialSpare dials a connection that no chunk is waiting for, if one is wanted and the
+// node has been taking them.
+func (p *pool) dialSpare(now time.Time) {
+	if p.dials.busy() {
+		return
+	}
+	if len(p.conns) < min(p.wanted, keptConns, p.limit()) && now.Sub(p.dials.failedAt) > memory && !p.node.Suspect() {
 		p.startDial(false, now)
+	} else {
+		p.wanted = 0
 	}
 }
 
@@ -193,7 +184,7 @@ func (p *pool) startSpareDial(now time.Time) {
 func (p *pool) startDial(probe bool, now time.Time) {
 	n := p.node
 	pause := min(now.Sub(n.health.since)/4, noticeable) // It grows from nothing as the failures go on.
-	if n.health.state() == closed || !p.dials.mayBegin(now) || now.Sub(p.dials.failedAt) < pause {
+	if n.closed != nil || !p.dials.mayBegin(now) || now.Sub(p.dials.failedAt) < pause {
 		return
 	}
 	if len(p.conns) >= p.limit() { // Make room by giving up a connection that nobody waits for.
@@ -207,54 +198,50 @@ func (p *pool) startDial(probe bool, now time.Time) {
 		return
 	}
 	d, ctx := p.dials.begin(probe, now)
-	go func() {
-		var socket Conn
-		err := panicError(nil) // It stands if the user's code ends this goroutine.
-		defer func() { p.endDial(d, socket, err) }()
-		err = Protect(func() (err error) {
-			socket, err = p.dial(ctx, &d.progress)
-			return err
-		})
-	}()
+	var socket Conn
+	go callback.Run(func() (err error) {
+		socket, err = p.dial(ctx, &d.progress)
+		return err
+	}, func(err error) { p.endDial(d, socket, err) })
 }
 
 // endDial takes the result of d. It takes Node.mu.
 func (p *pool) endDial(d *dial, socket Conn, err error) {
-	n, start, now := p.node, d.start, time.Now()
+	n, now := p.node, time.Now()
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	defer n.kickAll(now)
 	failed := p.dials.end(d, err, now)
-	if err == nil {
-		n.health.heard(start, now)
-		n.hold.connected(d.progress.roundTrip, now)
-		if n.health.state() == closed || len(p.conns) >= p.limit() {
-			p.close(socket)
-			return
-		}
+	switch {
+	case err == nil && (n.closed != nil || len(p.conns) >= p.limit()):
+		n.health.heard(d.start)
+		p.close(socket, false)
+	case err == nil:
+		n.health.heard(d.start)
 		c := newConn(p, socket, now)
-		p.conns, n.pipelines = append(p.conns, c), append(n.pipelines, &c.Pipeline)
-		p.trim()
+		p.conns = append(p.conns, c)
+		n.pipelines = append(n.pipelines, &c.Pipeline)
+	case !failed, slices.ContainsFunc(p.conns, func(c *conn) bool { return !c.retired && c.flow != stuck }):
+		// No call fails with a dial while a connection may still serve it.
+	case errors.Is(err, callback.ErrPanic):
+		n.dialFailed(Broken, err, d.start, now)
+	default:
+		n.dialFailed(Down, err, d.start, now)
 	}
-	if !failed || slices.ContainsFunc(p.conns, func(c *conn) bool { return !c.retired && c.flow != stuck }) {
-		return // No call fails with a dial while a connection may still serve it.
-	}
-	n.dialFailed(err, now)
-	outcome := Unreachable
-	if errors.Is(err, ErrPanic) {
-		outcome = Panicked
-	}
-	// A chunk that came during a dial that timed out gets a dial of its own.
-	n.drain(outcome, wrapped(err), func(c *Chunk) bool { return !isTimeout(err) || !c.QueuedAt.After(start) })
+	n.kickAll(now)
+	p.trim()
 }
 
 // trim closes the idle connections beyond keptConns, but for one.
 func (p *pool) trim() {
 	spare := false
-	for i := len(p.conns) - 1; i >= 0 && len(p.conns) > keptConns; i-- {
-		if c := p.conns[i]; c.idle() && spare {
-			c.abort(Gone, nil)
-		} else if c.idle() {
+	for _, c := range slices.Backward(p.conns) {
+		if len(p.conns) <= keptConns {
+			return
+		}
+		if c.idle() && c.reserved == 0 {
+			if spare {
+				c.retire()
+			}
 			spare = true
 		}
 	}
@@ -263,39 +250,25 @@ func (p *pool) trim() {
 // retire keeps every connection from taking more work.
 func (p *pool) retire() {
 	for _, c := range slices.Backward(p.conns) {
-		p.retireOne(c)
+		c.retire()
 	}
 }
 
-func (p *pool) retireOne(c *conn) {
-	if c.retired = true; c.idle() {
-		c.abort(Gone, nil)
-	}
-}
-
-// remove forgets c, and closes its socket.
+// remove forgets c, and closes its socket. If requests are unanswered it resets that, or
+// the kernel might deliver a write long after its call has been told Unknown.
 func (p *pool) remove(c *conn) {
-	p.conns = slices.DeleteFunc(p.conns, func(other *conn) bool { return other == c })
-	p.node.forget(&c.Pipeline)
-	p.close(c.socket)
+	p.conns = without(p.conns, c)
+	p.node.pipelines = without(p.node.pipelines, &c.Pipeline)
+	p.close(c.socket, !c.idle())
 }
 
 // close closes a socket in the background, since the goodbye of TLS can block.
-func (p *pool) close(socket Conn) {
+func (p *pool) close(socket Conn, reset bool) {
 	p.closing++
-	go func() {
-		_ = Protect(socket.Close)
+	go callback.Run(func() error { return socket.Close(reset) }, func(error) {
 		p.node.mu.Lock()
 		defer p.node.mu.Unlock()
 		p.closing--
 		p.node.kickAll(time.Now())
-	}()
-}
-
-func (p *pool) sockets() []Conn {
-	sockets := make([]Conn, len(p.conns))
-	for i, c := range p.conns {
-		sockets[i] = c.socket
-	}
-	return sockets
+	})
 }

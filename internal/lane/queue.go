@@ -8,34 +8,38 @@ type queue struct {
 
 // push inserts c by the time at which it was queued.
 func (q *queue) push(c *Chunk) {
+	var next *Chunk
 	prev := q.tail
 	for prev != nil && prev.QueuedAt.After(c.QueuedAt) {
+		next = prev
 		prev = prev.prev
 	}
-	c.queue, c.prev, c.next = q, prev, *q.after(prev)
-	*q.after(c.prev), *q.before(c.next) = c, c
-	q.items, q.cost = q.items+c.Items, q.cost+c.cost()
+	q.link(prev, c)
+	q.link(c, next)
+	c.queue = q
+	q.items += c.Items
+	q.cost += c.cost()
 }
 
 func (q *queue) remove(c *Chunk) {
-	*q.after(c.prev), *q.before(c.next) = c.next, c.prev
-	c.queue, c.prev, c.next = nil, nil, nil
-	q.items, q.cost = q.items-c.Items, q.cost-c.cost()
+	q.link(c.prev, c.next)
+	c.queue = nil
+	q.items -= c.Items
+	q.cost -= c.cost()
 }
 
-// after returns the link to the chunk that follows c, or to the first if c is nil.
-func (q *queue) after(c *Chunk) **Chunk {
-	if c == nil {
-		return &q.head
+// link makes b follow a. Nil stands for either end of the queue.
+func (q *queue) link(a, b *Chunk) {
+	if a == nil {
+		q.head = b
+	} else {
+		a.next = b
 	}
-	return &c.next
-}
-
-func (q *queue) before(c *Chunk) **Chunk {
-	if c == nil {
-		return &q.tail
+	if b == nil {
+		q.tail = a
+	} else {
+		b.prev = a
 	}
-	return &c.prev
 }
 
 // take removes the chunks that meet a condition, and passes each to then.

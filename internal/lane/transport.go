@@ -1,7 +1,6 @@
 package lane
 
 import (
-	"cmp"
 	"context"
 	"sync/atomic"
 	"time"
@@ -17,19 +16,10 @@ type Transport struct {
 }
 
 // Progress is how a dial reports that it is getting somewhere.
-type Progress struct {
-	// Connected is set before the handshake, if another dial could only reach the same server.
-	Connected atomic.Bool
+type Progress struct{ answered atomic.Bool }
 
-	answered  atomic.Bool
-	roundTrip time.Duration // the least; it may be read once the dial has succeeded
-}
-
-// Answered says that the server has answered a part of the handshake, so long after it was sent.
-func (p *Progress) Answered(after time.Duration) {
-	p.answered.Store(true)
-	p.roundTrip = min(cmp.Or(p.roundTrip, forever), max(after, 1))
-}
+// Answered says that the server has answered a part of the handshake.
+func (p *Progress) Answered() { p.answered.Store(true) }
 
 // A Conn is a connection. One goroutine may read while another writes.
 type Conn interface {
@@ -41,8 +31,9 @@ type Conn interface {
 	// CanPause reports whether Read, and a Write of so many bytes, obey a pause.
 	CanPause(bytes int) bool
 
-	// Close ends the I/O under way.
-	Close() error
+	// Close ends the I/O under way. With reset, bytes that the kernel still has are
+	// dropped rather than delivered.
+	Close(reset bool) error
 
 	// Peer returns the remote address.
 	Peer() string
@@ -50,8 +41,8 @@ type Conn interface {
 	// Expired reports whether the connection, last used at usedAt, is too old for more work.
 	Expired(usedAt, now time.Time) bool
 
-	// HungUp reports whether the server has closed the idle connection, or written to it.
-	HungUp() bool
+	// Readable reports whether the server has closed the idle connection, or written to it.
+	Readable() bool
 
 	// Misdirected reports whether an error reply shows that the connection cannot serve.
 	Misdirected(reply []byte) bool
@@ -59,8 +50,13 @@ type Conn interface {
 
 // A Sender runs pipelines on connections that belong to someone else.
 type Sender interface {
-	// Send takes a connection, writes each request that p releases, and writes
-	// the replies to p until p has them all. The error says why it could not.
+	// Send takes a connection, writes each request that p releases, and writes the replies
+	// to p until p has them all. Otherwise it returns Recalled, Broken or Down, and why.
+	// If it has had no connection, it says so with [Pipeline.Unsent], and then they mean:
+	//
+	//	Recalled  the node refused another connection, but those that it has may work
+	//	Broken    something in this process declined, which says nothing of the node
+	//	Down      the node cannot be reached
 	Send(p *Pipeline) (Outcome, error)
 
 	// DropIdle keeps the connections that are idle now from carrying anything
@@ -68,24 +64,17 @@ type Sender interface {
 	DropIdle()
 }
 
-// Outcome says how a pipeline or a chunk ended.
+// Outcome says how a chunk ended, and so what its call should do about the commands that
+// have no reply. [Chunk.Sent] says which of those may have run.
 type Outcome uint8
 
-// A Sender reports the outcomes up to Panicked. The rest are this package's own.
+// The outcomes. Recalled, Broken and Down come with an error.
 const (
-	Answered    Outcome = iota // every reply arrived
-	Unreachable                // no connection could be made, so nothing was sent
-	TurnedAway                 // the node refused another connection, so nothing was sent; those that it has may work
-	Silent                     // the node stopped answering for too long
-	Broken                     // the connection failed, or the replies were malformed
-	Stale                      // a connection that had worked failed before any of the chunk's replies
-	Refused                    // something in this process declined; that says nothing of the node
-	Gone                       // the client, or its part for this node, is closed
-	Panicked                   // a hook, a dialer or a connection panicked
-
-	Shed      // it waited in the queue until it could not finish in time
-	Skipped   // the node has long been silent, and the chunk could not outwait it
-	TooQuiet  // the node has been silent for the chunk's MaxSilence; it may have been sent
-	Recalled  // it will do better if it is planned again; it is a read, or was not sent
-	Withdrawn // its caller stopped waiting
+	Answered  Outcome = iota // every reply arrived
+	Recalled                 // its connection or node was the wrong one, so sending it again is no new attempt
+	Broken                   // its connection failed, or a hook or a limit did
+	Down                     // the node is unreachable, silent or closed, so the call's other chunks would fail too
+	Shed                     // it waited in the queue until it could not finish in time
+	Skipped                  // it cannot outwait the node's silence; there is an error if that is for its MaxSilence
+	Withdrawn                // its caller stopped waiting
 )

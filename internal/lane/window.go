@@ -47,14 +47,15 @@ type sample struct {
 const sure = 7
 
 // observe takes a sample. backlog is the cost that is in the lane's queue.
-func (w *window) observe(s sample, backlog int, now time.Time) {
+func (w *window) observe(s *sample, backlog int, now time.Time) {
 	// The clock is read before the lock is taken, so now can run backwards. A negative gap
 	// would give a negative limit, which admits nothing and so is never corrected.
 	if now.Before(w.answeredAt) {
 		now = w.answeredAt
 	}
 	b, gap, shed := &w.baseline, now.Sub(w.answeredAt), w.shedLately(now)
-	w.answeredAt, w.recent = now, w.recent.fade(0.75).plus(s.cost, gap)
+	w.answeredAt = now
+	w.recent = w.recent.fade(0.75).plus(s.cost, gap)
 	if b.observe(s, w.limit > 0, now) { // The rate was the limit's, not the node's.
 		w.rate = rate{}.plus(s.load+s.cost, s.took)
 	}
@@ -65,10 +66,11 @@ func (w *window) observe(s sample, backlog int, now time.Time) {
 	}
 	// Lifting the limit sends all that is queued, so that must fit too.
 	if queueing <= b.target && w.load+backlog < w.limit && shed == 0 {
-		w.limit, b.climb = 0, 0
+		w.limit = 0
+		b.climb = 0
 	}
 	// A chunk that was sent before the limit took hold says nothing of those that follow.
-	if !s.stalled && (w.limit == 0 || s.waited && s.load <= 2*(w.limit+s.cost)) {
+	if !s.stalled && (w.limit == 0 || (s.waited && s.load <= 2*(w.limit+s.cost))) {
 		w.need = max(s.took, w.need-(w.need-s.took)/4)
 	}
 	switch {
@@ -97,7 +99,7 @@ func (w *window) observeRate(cost int, gap time.Duration) {
 }
 
 // setLimit sets the limit by the rate, after a sample of an overload that is lasting or not.
-func (w *window) setLimit(s sample, lasting bool) {
+func (w *window) setLimit(s *sample, lasting bool) {
 	b := &w.baseline
 	if !lasting { // The node has at least answered all that was ahead of this chunk while it waited.
 		w.rate.cost = max(w.rate.cost, w.rate.time*float64(s.load)/float64(s.took))
@@ -127,15 +129,15 @@ func (w *window) shedLately(now time.Time) float64 {
 	return w.shed
 }
 
-// admit reports whether another chunk may go on the wire, if one is queued. ceiling
+// admit reports whether another chunk may go on the wire. ceiling
 // stands in for the limit while there is none.
-func (w *window) admit(queued bool, ceiling int, now time.Time) bool {
+func (w *window) admit(ceiling int, now time.Time) bool {
 	if b := &w.baseline; w.limit > 0 && w.load == 0 && !w.waiting && now.Sub(w.answeredAt) > 4*(b.base+b.target) {
 		w.limit = 0 // The lane has been idle, so the node's queue is gone.
 	}
 	room := w.load < cmp.Or(w.limit, ceiling)
-	w.waiting = queued && (w.waiting || !room)
-	return queued && room
+	w.waiting = w.waiting || !room
+	return room
 }
 
 // sheds reports whether c, the head of the queue, must be shed, and counts it as shed if so.
@@ -146,10 +148,12 @@ func (w *window) sheds(c *Chunk, now time.Time) bool {
 	if !w.waiting {
 		return false
 	}
-	left, margin := c.timeLeft(now), min(time.Duration(w.shedLately(now))*w.service/5, max(c.budget()-w.need, 0)/2)
-	if left >= w.need+margin || c.next == nil && left >= w.baseline.base {
+	left := c.timeLeft(now)
+	margin := min(time.Duration(w.shedLately(now))*w.service/5, max(c.budget()-w.need, 0)/2)
+	if left >= w.need+margin || (c.next == nil && left >= w.baseline.base) {
 		return false
 	}
-	w.shed, w.shedAt = w.shed+1, now
+	w.shed++
+	w.shedAt = now
 	return true
 }

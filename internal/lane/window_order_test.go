@@ -24,8 +24,8 @@ func TestAnswersObservedOutOfOrderDoNotShutTheWindow(t *testing.T) {
 			if random.IntN(20) == 0 {
 				waitForLock = upTo(time.Second)
 			}
-			w.observe(s, 0, now.Add(-waitForLock))
-			if !w.admit(true, math.MaxInt, now) {
+			w.observe(&s, 0, now.Add(-waitForLock))
+			if !w.admit(math.MaxInt, now) {
 				t.Fatalf("seed %d: an empty window admits nothing, as its limit is %d", seed, w.limit)
 			}
 		}

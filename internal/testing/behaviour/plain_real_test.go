@@ -137,7 +137,7 @@ func TestRealServersOnTLSStartNoStormInAFleet(t *testing.T) {
 }
 
 // A frozen server's host takes the connection, and the handshake of TLS then hangs inside the Dialer.
-func TestRealServersOnTLSAreDialledOnceInALongStall(t *testing.T) {
+func TestRealServersOnTLSAreDialledSeldomInALongStall(t *testing.T) {
 	t.Parallel()
 	cluster := rig.Real(t, realcluster.Config{TLS: true})
 	f := newFixture(t, rig.Open, cluster, nil, rig.Unhurried, func(o *redis.ClusterOptions) {
@@ -149,10 +149,10 @@ func TestRealServersOnTLSAreDialledOnceInALongStall(t *testing.T) {
 		return stats[slices.IndexFunc(stats, func(n redisbatch.NodeStats) bool { return n.Addr == f.addr(0) })].Dials
 	}
 	f.do(ops...)
-	before := dials()
+	before, start := dials(), time.Now()
 	require.NoError(t, cluster.Freeze(0))
 	wait := f.offer(20, 100*time.Millisecond, patiently, ops)
-	assert.LessOrEqual(t, dials()-before, 1)
+	assert.LessOrEqual(t, dials()-before, 1+int(time.Since(start)/(700*time.Millisecond)))
 	require.NoError(t, cluster.Resume(0))
 	assertNoneFails(t, wait())
 }

@@ -60,6 +60,14 @@ func (f *fixture) warmUp(rate int, length time.Duration, ops []redisbatch.Op) {
 	}
 }
 
+// settle runs ops, and waits for the connections that they lead a Client to dial.
+func (f *fixture) settle(ops []redisbatch.Op) {
+	f.t.Helper()
+	f.do(ops...)
+	time.Sleep(time.Second / 2)
+	f.do(ops...)
+}
+
 func assertNoneFails(t *testing.T, calls []timedCall) {
 	t.Helper()
 	require.NotEmpty(t, calls)

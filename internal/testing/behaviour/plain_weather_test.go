@@ -151,15 +151,16 @@ func TestASlowNodeWithThousandsOfReadersSpendsItsCapacityOnCallsThatSucceed(t *t
 	})
 }
 
-func TestALongStallCostsTheNodeOneUnfinishedHandshake(t *testing.T) {
+// A proxy may have accepted a dial and lost its bytes, so a stalled node is dialled every 0.7 s.
+func TestALongStallCostsTheNodeFewHandshakesAndFinishesNone(t *testing.T) {
 	onOpen(t, func(t *testing.T, f *fixture) {
 		ops := readsOf(f.storeSmall(1))
 		f.setDistance(time.Millisecond)
-		f.do(ops...)
-		before := f.net.Dials(f.addr(0))
+		f.settle(ops)
+		dials, conns := f.net.Dials(f.addr(0)), f.net.OpenConns(f.addr(0))
 		f.net.Stall(f.addr(0), 3*time.Second)
 		assertNoneFails(t, f.offerAt(20, 4*time.Second, time.Minute, ops))
-		assert.Equal(t, 1, f.net.Dials(f.addr(0))-before)
-		assert.Equal(t, 1, f.net.OpenConns(f.addr(0)))
+		assert.Equal(t, 4, f.net.Dials(f.addr(0))-dials)
+		assert.Equal(t, conns, f.net.OpenConns(f.addr(0)))
 	})
 }
