@@ -1,8 +1,6 @@
 package track_test
 
 import (
-	"context"
-	"net"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -18,31 +16,11 @@ import (
 
 // These clusters are large enough for most heartbeats to be HELLO.
 
-// A metered connection adds the bytes that it carries either way to a total.
-type metered struct {
-	net.Conn
-	total *atomic.Int64
-}
-
-func (c metered) Read(p []byte) (int, error) {
-	n, err := c.Conn.Read(p)
-	c.total.Add(int64(n))
-	return n, err
-}
-
-func (c metered) Write(p []byte) (int, error) {
-	c.total.Add(int64(len(p)))
-	return c.Conn.Write(p)
-}
-
 func TestAnIdleTrackerOnSixtyPrimariesCostsUnder100kBASecond(t *testing.T) {
 	rig.Bubble(t, func(t *testing.T) {
 		cluster := rig.Fake(t, 60)
 		var total atomic.Int64
-		f := track(t, cluster.Addrs(), rig.Via(func(ctx context.Context, network, addr string) (net.Conn, error) {
-			conn, err := cluster.Dial(ctx, network, addr)
-			return metered{conn, &total}, err
-		}))
+		f := track(t, cluster.Addrs(), rig.Via(faultnet.Meter(&total).Around(cluster.Dial)))
 		for node := range 60 { // so that the heartbeats drift apart
 			require.NoError(t, cluster.Delay(node, time.Duration(node)*time.Millisecond))
 		}

@@ -19,6 +19,7 @@ import (
 
 	"github.com/redisbatch/redisbatch"
 	"github.com/redisbatch/redisbatch/clustertest"
+	"github.com/redisbatch/redisbatch/internal/testing/faultnet"
 	"github.com/redisbatch/redisbatch/internal/testing/realcluster"
 	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
@@ -94,23 +95,20 @@ func TestNewRepeatsNoWriteWhenAHookRunsAFailedPipelineAgain(t *testing.T) {
 	})
 }
 
-// A stallingConn times out once, after a set number of bytes, and then goes on.
-type stallingConn struct {
-	net.Conn
-	untilStall *atomic.Int64 // negative for never
-}
-
-func (c stallingConn) Read(p []byte) (int, error) {
-	left := c.untilStall.Load()
-	if left < 0 {
-		return c.Conn.Read(p)
-	}
-	n, err := 0, os.ErrDeadlineExceeded
-	if left > 0 {
-		n, err = c.Conn.Read(p[:min(int64(len(p)), left)])
-	}
-	c.untilStall.Add(-int64(max(n, 1)))
-	return n, err
+// stallAfter times out once, after so many bytes, and then goes on. Negative means never.
+func stallAfter(untilStall *atomic.Int64) faultnet.Tap {
+	return faultnet.Tap{Read: func(conn net.Conn, p []byte) (int, error) {
+		left := untilStall.Load()
+		if left < 0 {
+			return conn.Read(p)
+		}
+		n, err := 0, os.ErrDeadlineExceeded
+		if left > 0 {
+			n, err = conn.Read(p[:min(int64(len(p)), left)])
+		}
+		untilStall.Add(-int64(max(n, 1)))
+		return n, err
+	}}
 }
 
 func TestNewLeavesNoReplyForALaterCallAfterATimeoutAtAnyByte(t *testing.T) {
@@ -119,10 +117,7 @@ func TestNewLeavesNoReplyForALaterCallAfterATimeoutAtAnyByte(t *testing.T) {
 		untilStall.Store(-1)
 		rdb := redis.NewClient(&redis.Options{
 			Addr: rig.Fake(t, 1).Addrs()[0], Protocol: rig.Protocol(), PipelineReadBufferSize: 64,
-			Dialer: func(ctx context.Context, network, addr string) (net.Conn, error) {
-				conn, err := rig.Dial(ctx, network, addr)
-				return stallingConn{conn, &untilStall}, err
-			},
+			Dialer: stallAfter(&untilStall).Around(rig.Dial),
 		})
 		f := borrow(t, rdb, &redisbatch.Options{MaxAttempts: 1})
 		values := map[string]string{"{t}short": "-secret\n", "{t}long": strings.Repeat("+secret\r\n", 10), "{t}next": "next"}

@@ -258,6 +258,8 @@ func (c *conn) Close() error {
 	c.wakeAll()
 	if !c.sending() {
 		_ = c.Conn.Close() // a fault may have closed it
+	} else if c.link.paused.Load() {
+		c.up.hurry()
 	}
 	return nil
 }

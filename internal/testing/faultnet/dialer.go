@@ -1,7 +1,8 @@
 // Package faultnet puts a server far away, behind a narrow or lossy link, makes
 // it slow, stalled or full, or cuts its connections at a chosen byte. It wraps
 // the client's end of each connection, so it needs no proxy and the servers keep
-// their addresses. Clients that share a Dialer share its links and servers.
+// their addresses. Clients that share a Dialer share its links and servers. A [Tap]
+// serves for the faults that depend on what the bytes say.
 //
 //	var faults faultnet.Dialer
 //	rdb := redis.NewClusterClient(&redis.ClusterOptions{Addrs: addrs, Dialer: faults.Dial})
@@ -28,7 +29,7 @@ import (
 type Dialer struct {
 	// Base opens the connections. With an in-memory one, everything works inside
 	// testing/synctest. Nil dials TCP, and only to loopback IP addresses.
-	Base func(ctx context.Context, network, addr string) (net.Conn, error)
+	Base DialFunc
 
 	// Seed decides the jitter and which packets are lost.
 	Seed uint64
@@ -112,6 +113,16 @@ func (d *Dialer) SetServiceTime(addr string, perCommand time.Duration) {
 // Meanwhile dials succeed, writes are buffered, and earlier replies still arrive.
 func (d *Dialer) Stall(addr string, length time.Duration) {
 	d.link(addr).shape().node.occupy(length, time.Now())
+}
+
+// PauseWrites does what CLIENT PAUSE WRITE does, until resume or [Dialer.Heal]: each
+// connection to addr stops at its next write, script or transaction, and the others go on.
+// What waits on a connection that is closed never runs.
+// It does not work under TLS, and misses a command whose name is split over two writes.
+func (d *Dialer) PauseWrites(addr string) (resume func()) {
+	l := d.link(addr).shape()
+	l.paused.Store(true)
+	return l.resume
 }
 
 // SetHandshakeCost makes the first bytes of each new connection take so much of

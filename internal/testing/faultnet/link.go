@@ -19,6 +19,7 @@ const (
 type link struct {
 	path          path
 	dropping      atomic.Bool
+	paused        atomic.Bool // for writes
 	cuts, dials   atomic.Int64
 	writes, reads fuse
 	up, down      pacer // of bytes
@@ -114,6 +115,12 @@ func (l *link) heal() {
 	l.mu.Lock()
 	l.shaped, l.handshake, l.maxClients = false, 0, -1
 	l.mu.Unlock()
+	l.resume()
+}
+
+// resume ends a pause of writes, and has each uplink look at its queue again.
+func (l *link) resume() {
+	l.paused.Store(false)
 	l.each(func(c *conn) {
 		if c.up != nil {
 			c.up.hurry()

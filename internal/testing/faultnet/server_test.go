@@ -38,6 +38,24 @@ func TestAStalledServerAcceptsConnectionsAndAnswersAfterwards(t *testing.T) {
 	})
 }
 
+func TestAPauseOfWritesStopsOnlyTheConnectionsThatWrite(t *testing.T) {
+	onNode(t, func(t *testing.T, d *faultnet.Dialer, cluster *clustertest.Cluster, addr string) {
+		reader, writer := dial(t, d, addr), dial(t, d, addr)
+		time.AfterFunc(time.Second, d.PauseWrites(addr))
+		start := time.Now()
+		_, err := io.WriteString(writer, ping+"*3\r\n$3\r\nSET\r\n$1\r\nk\r\n$1\r\nv\r\n")
+		require.NoError(t, err)
+		_, err = io.ReadFull(writer, make([]byte, len("+PONG\r\n")))
+		require.NoError(t, err)
+		assert.Zero(t, timeRoundTrip(t, reader))
+		assert.Zero(t, cluster.CommandCount(0, "set"))
+
+		_, err = io.ReadFull(writer, make([]byte, len("+OK\r\n")))
+		require.NoError(t, err)
+		assert.Equal(t, time.Second, time.Since(start))
+	})
+}
+
 func TestAHandshakeHoldsUpOtherConnectionsOnce(t *testing.T) {
 	onNode(t, func(t *testing.T, d *faultnet.Dialer, _ *clustertest.Cluster, addr string) {
 		old := dial(t, d, addr)

@@ -1,6 +1,12 @@
 package faultnet
 
-import "time"
+import (
+	"regexp"
+	"time"
+)
+
+// pausable finds the name of a command that waits while writes are paused.
+var pausable = regexp.MustCompile(`(?i)\r\n(m?set|eval|evalsha|multi|del\w*|unlink|incr\w*|p?expire|[lr]push|hset)\r\n`)
 
 // An uplink carries a conn's writes to the server. Each crosses the distance,
 // and then takes turns on the link's bandwidth and on the server's time.
@@ -55,6 +61,18 @@ func (u *uplink) forward() {
 		if first.arrival.After(now) {
 			u.forwardAt(first.arrival)
 			return
+		}
+		if u.booked == 0 && c.link.paused.Load() {
+			if at := pausable.FindIndex(first.data); at != nil {
+				first.data = first.data[:at[0]]
+			}
+			if len(first.data) == 0 && c.closed {
+				break
+			}
+			if len(first.data) == 0 {
+				u.forwardAt(now.AddDate(1, 0, 0)) // hurry cuts it short
+				return
+			}
 		}
 		if u.booked == 0 {
 			u.book(first)
