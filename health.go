@@ -8,14 +8,13 @@ import (
 	"sync"
 	"time"
 
-	"github.com/redisbatch/redisbatch/internal/errorreply"
-	"github.com/redisbatch/redisbatch/internal/resp"
 	"github.com/redisbatch/redisbatch/internal/topology"
 )
 
-// Ping asks every primary at once whether it serves, which also connects to it. The
-// error wraps a [*NodeError] for each that has not answered when ctx ends, or that
-// says it is loading or busy. The user need not be allowed to run PING.
+// Ping returns nil if every primary would serve calls. It asks them all at once, and
+// connects to them for reads and for writes. The error wraps a [*NodeError] for each that
+// has not answered when ctx ends, is loading or busy, has been demoted, or says that its
+// cluster is down. The user needs no permission for it.
 func (c *Client) Ping(ctx context.Context) error {
 	if err := c.awaitTable(ctx, time.Now()); err != nil {
 		errs := []error{err}
@@ -36,25 +35,21 @@ func (c *Client) Ping(ctx context.Context) error {
 	errs := make([]error, len(primaries))
 	var asking sync.WaitGroup
 	for i, n := range primaries {
-		asking.Go(func() { errs[i] = ping(ctx, n) })
+		asking.Go(func() {
+			if err := c.table.Ping(ctx, n); err != nil {
+				errs[i] = &NodeError{n.Addr, err}
+			}
+		})
 	}
 	asking.Wait()
+	if !c.table.Covered() {
+		errs = append(errs, errUnserved)
+	}
 	err := errors.Join(errs...)
 	if err != nil {
 		c.table.RefreshSoon() // A service that is not ready gets no calls that would find a successor.
 	}
 	return err
-}
-
-func ping(ctx context.Context, n *topology.Node) error {
-	replies, err := n.Ask(ctx, []string{"ping"})
-	if err != nil {
-		return &NodeError{n.Addr, errors.Unwrap(err)} // err names the node too
-	}
-	if reply := replies[0][0]; reply.Kind == resp.Error && errorreply.Code(string(reply.Data)) != "NOPERM" {
-		return &NodeError{n.Addr, errorreply.New(string(reply.Data))}
-	}
-	return nil
 }
 
 // NodeStats is what a Client knows of one node at one moment.
@@ -78,7 +73,8 @@ type NodeStats struct {
 func (c *Client) Stats() []NodeStats {
 	var all []NodeStats
 	for n, role := range c.table.Roles() {
-		s, tracking := n.Stats(), &n.Tracking
+		s := n.Stats()
+		tracking := &n.Tracking
 		if conns := s.Conns + int(tracking.Conns.Load()); role != topology.NoRole || conns > 0 {
 			all = append(all, NodeStats{
 				Addr: n.Addr, Replica: role == topology.Replica, Healthy: s.Healthy, Conns: conns,

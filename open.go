@@ -14,8 +14,14 @@ import (
 	"github.com/redisbatch/redisbatch/internal/topology"
 )
 
-// closeGrace is how long Close lets calls go on.
-const closeGrace = time.Second
+const (
+	// closeGrace is how long Close lets calls go on.
+	closeGrace = time.Second
+
+	// defaultReload is go-redis's ClusterStateReloadInterval. It is too long for a
+	// ClusterSlots function, whose servers may never redirect.
+	defaultReload = time.Minute
+)
 
 var errClosed = fmt.Errorf("redisbatch: %w", redis.ErrClosed)
 
@@ -27,10 +33,13 @@ var errClosed = fmt.Errorf("redisbatch: %w", redis.ErrClosed)
 // Open does no I/O, and copies what it is given. opts may be nil. Call
 // [Client.Close] when you are done.
 //
-// It obeys Addrs, ClusterSlots, ClusterStateReloadInterval, Dialer, TLSConfig,
-// every kind of credentials, OnConnect, ClientName, Protocol, ReadOnly,
-// DialTimeout, ReadTimeout, WriteTimeout, ConnMaxIdleTime, ConnMaxLifetime and
+// It obeys Addrs, ClusterSlots, ClusterStateReloadInterval, Dialer, TLSConfig, NewClient,
+// every kind of credentials, OnConnect, ClientName, Protocol, DisableIdentity, IdentitySuffix,
+// DialTimeout, ReadTimeout, WriteTimeout, ConnMaxIdleTime, ConnMaxLifetime and its jitter, and
 // MaxActiveConns. ReadTimeout and WriteTimeout bound silence, not a whole transfer.
+//
+// ReadOnly, RouteByLatency and RouteRandomly only permit [Options.ReadFromReplicas], and move
+// no read by themselves. The other options have no effect.
 func Open(cluster *redis.ClusterOptions, opts *Options) (*Client, error) {
 	if cluster == nil {
 		return nil, errors.New("redisbatch: the *redis.ClusterOptions are nil: pass some with an address in Addrs")
@@ -45,9 +54,9 @@ func Open(cluster *redis.ClusterOptions, opts *Options) (*Client, error) {
 //	unix:///run/redis.sock?db=3
 //	redis://sentinel1:26379,sentinel2:26379/3?master_name=main&password=secret
 //
-// With master_name, the hosts and the login before them are Sentinel's, and the
-// options username and password are the servers'. No error quotes a password.
-// [OpenUniversal] says more about databases and Sentinel.
+// valkey:// and valkeys:// are accepted too. With master_name, the hosts and the login
+// before them are Sentinel's, and the options username and password are the servers'.
+// No error quotes a password. [OpenUniversal] says more about databases and Sentinel.
 func OpenURL(url string, opts *Options) (*Client, error) { return open(target.FromURL, url, opts) }
 
 // OpenUniversal is [Open] for go-redis's universal options, and also obeys DB,
@@ -55,8 +64,8 @@ func OpenURL(url string, opts *Options) (*Client, error) { return open(target.Fr
 // is a cluster's. If a server cannot select DB, every call to it fails and says so.
 //
 // With MasterName, Addrs are the Sentinels. From its first call until Close, the
-// Client listens to each of them, and moves to a new primary as soon as any of them
-// has chosen it.
+// Client listens to each of them, and follows the primary that most of them name. It
+// moves to a replica of that primary as soon as one of them has promoted it.
 func OpenUniversal(o *redis.UniversalOptions, opts *Options) (*Client, error) {
 	if o == nil {
 		return nil, errors.New("redisbatch: the *redis.UniversalOptions are nil: pass some with an address in Addrs")
@@ -78,13 +87,19 @@ func open[T any](read func(T) (target.Target, error), config T, opts *Options) (
 		return nil, errors.New("redisbatch: Options.ReadFromReplicas needs ReadOnly set in go-redis's options, " +
 			"or read_only=true in the URL (replica_only=true for Sentinel)")
 	}
-	c := &Client{opts: resolved, direct: direct.NewSource(nodes), viaSentinel: to.Sentinel != nil}
+	c := &Client{opts: resolved, direct: direct.NewSource(nodes), viaSentinel: to.Sentinels != nil}
 	var source topology.Source = c.direct
 	if c.viaSentinel {
-		source = sentinel.New(c.direct.Context(), source, to.Sentinel, resolved.ReadFromReplicas)
+		source = sentinel.New(c.direct, to, resolved.ReadFromReplicas)
 	}
-	reloadInterval := cmp.Or(nodes.ClusterStateReloadInterval, time.Minute)
-	c.table = topology.New(source, resolved.tableConfig(c.direct.ReadTimeout(), c.direct.WriteTimeout(), reloadInterval, nodes.MaxActiveConns))
+	reloadInterval := cmp.Or(nodes.ClusterStateReloadInterval, defaultReload)
+	if nodes.ClusterSlots != nil && reloadInterval == defaultReload {
+		reloadInterval = time.Second
+	}
+	cfg := resolved.tableConfig(c.direct.ReadTimeout(), c.direct.WriteTimeout(), reloadInterval, nodes.MaxActiveConns)
+	cfg.Unredirected = nodes.ClusterSlots != nil
+	c.table = topology.New(source, cfg)
+	c.direct.Table = c.table
 	return c, nil
 }
 
@@ -96,11 +111,7 @@ func (c *Client) Close() error {
 	if c.direct == nil {
 		return nil
 	}
-	// A call counts itself before it looks at closing, so none slips between the two.
-	c.closing.Store(true)
-	for start := time.Now(); c.running.Load() > 0 && time.Since(start) < closeGrace; {
-		time.Sleep(time.Millisecond)
-	}
+	c.active.Close(closeGrace)
 	c.table.Close(redis.ErrClosed)
 	return c.direct.Close()
 }

@@ -1,7 +1,6 @@
 package direct
 
 import (
-	"context"
 	"crypto/tls"
 	"errors"
 	"net"
@@ -11,7 +10,6 @@ import (
 	"time"
 
 	"github.com/redisbatch/redisbatch/internal/callback"
-	"github.com/redisbatch/redisbatch/internal/lane"
 	"github.com/redisbatch/redisbatch/internal/topology"
 )
 
@@ -41,17 +39,6 @@ type conn struct {
 
 	closeOnce                   sync.Once
 	readDeadline, writeDeadline time.Time // as last set on the socket
-}
-
-// Transport implements [topology.Source].
-func (d *Dialer) Transport(addr string) lane.Transport {
-	return lane.Transport{Dial: func(ctx context.Context, progress *lane.Progress) (lane.Conn, error) {
-		session, err := d.dial(ctx, addr, 0, observer{connected: func() {}, answered: func(time.Duration) { progress.Answered() }})
-		if err != nil {
-			return nil, err
-		}
-		return newConn(session, addr, d), nil
-	}}
 }
 
 // WriteTimeout returns how long a node may take no bytes, or 0 for ever.

@@ -31,7 +31,8 @@ func (c *credentials) current(ctx context.Context) (username, password string, g
 		return "", "", 0, err
 	}
 	c.mu.Lock()
-	latest, generation := c.latest, c.generation.Load()
+	latest := c.latest
+	generation = c.generation.Load()
 	c.mu.Unlock()
 	username, password = latest.BasicAuth()
 	return username, password, generation, nil
@@ -71,7 +72,8 @@ func (c *credentials) subscribe(login context.Context) (err error) {
 	c.mu.Lock()
 	keep := inTime() && !c.closed
 	if keep {
-		c.cancel, c.unsubscribe = cancel, unsubscribe
+		c.cancel = cancel
+		c.unsubscribe = unsubscribe
 		if c.latest == nil { // OnNext may already have brought newer ones
 			c.latest = first
 		}
@@ -107,7 +109,8 @@ func (c *credentials) close() error {
 	if c.cancel != nil {
 		defer c.cancel()
 	}
-	c.unsubscribe, c.closed = nil, true
+	c.unsubscribe = nil
+	c.closed = true
 	c.mu.Unlock()
 	if unsubscribe == nil {
 		return nil

@@ -3,6 +3,7 @@ package direct
 import (
 	"cmp"
 	"context"
+	"crypto/tls"
 	"crypto/x509"
 	"errors"
 	"math/rand/v2"
@@ -13,7 +14,10 @@ import (
 	"github.com/redis/go-redis/v9"
 	"github.com/redis/go-redis/v9/maintnotifications"
 
+	"github.com/redisbatch/redisbatch/internal/callback"
 	"github.com/redisbatch/redisbatch/internal/lane"
+	"github.com/redisbatch/redisbatch/internal/target"
+	"github.com/redisbatch/redisbatch/internal/topology"
 )
 
 // go-redis's defaults.
@@ -24,15 +28,23 @@ const (
 
 // A Dialer makes connections that are ready for commands.
 type Dialer struct {
+	// Table judges each connection. It is nil for a Dialer of Sentinels.
+	Table *topology.Table
+
 	ctx    context.Context // ends when the Dialer is closed
 	cancel context.CancelFunc
 
 	template    redis.Options
 	newClient   func(*redis.Options) *redis.Client
 	credentials *credentials // nil unless they are streamed
-	greeter     greeter
+	loginAdvice string
+	urlHost     string
 
-	verifyHostnames atomic.Bool // certificates have been for announced names, not for addresses
+	seeds     []string // nil unless the layout comes from the servers
+	myIDWorks atomic.Bool
+	awaitsTLS *atomic.Bool // the latest dial has connected, and its TLS handshake is under way
+
+	fittedIP, fittedHost atomic.Int32 // see certificateNames
 
 	// A timeout of 0 is none. So is a negative one, which also forbids deadlines
 	// because the connections do not support them.
@@ -44,8 +56,23 @@ type Dialer struct {
 	db atomic.Int64
 }
 
+// SentinelDialer returns a Dialer of the Sentinels that watch d's servers.
+func (d *Dialer) SentinelDialer(to *target.Servers) *Dialer {
+	sentinels := dialerOf(to)
+	sentinels.awaitsTLS = d.awaitsTLS
+	return sentinels
+}
+
+func dialerOf(to *target.Servers) *Dialer {
+	d := newDialer(&to.ClusterOptions)
+	d.loginAdvice = to.LoginAdvice
+	d.urlHost = to.URLHost
+	return d
+}
+
 func newDialer(o *redis.ClusterOptions) *Dialer {
 	d := &Dialer{
+		awaitsTLS:   new(atomic.Bool),
 		newClient:   o.NewClient,
 		dialTimeout: max(cmp.Or(o.DialTimeout, defaultTimeout), 0),
 		maxIdleTime: cmp.Or(o.ConnMaxIdleTime, defaultIdleTime),
@@ -58,7 +85,8 @@ func newDialer(o *redis.ClusterOptions) *Dialer {
 	}
 	// In the copy that ClusterClient.Options returns, the defaults are filled in and
 	// "no timeout" has become 0.
-	d.readTimeout, d.writeTimeout = o.ReadTimeout, o.WriteTimeout
+	d.readTimeout = o.ReadTimeout
+	d.writeTimeout = o.WriteTimeout
 	if !filledIn(o) {
 		d.readTimeout = resolveTimeout(o.ReadTimeout, defaultTimeout)
 		d.writeTimeout = resolveTimeout(o.WriteTimeout, d.readTimeout)
@@ -68,7 +96,7 @@ func newDialer(o *redis.ClusterOptions) *Dialer {
 		ClientName: o.ClientName, Dialer: o.Dialer, OnConnect: o.OnConnect, TLSConfig: o.TLSConfig.Clone(),
 		Protocol: o.Protocol, Username: o.Username, Password: o.Password, AuthEmptyPassword: o.AuthEmptyPassword,
 		CredentialsProvider: o.CredentialsProvider, CredentialsProviderContext: o.CredentialsProviderContext,
-		DisableIdentity: o.DisableIdentity || o.DisableIndentity, //nolint:staticcheck // programs still set the misspelt one
+		DisableIdentity: o.DisableIdentity || o.DisableIndentity, //nolint:staticcheck // programs still set the old one
 		IdentitySuffix:  o.IdentitySuffix,
 
 		DialTimeout: o.DialTimeout,
@@ -117,59 +145,113 @@ func (d *Dialer) Generation() uint64 {
 // it takes several round trips and may have to fetch credentials.
 func (d *Dialer) loginTimeout() time.Duration { return max(d.readTimeout, defaultTimeout) }
 
-// A Session is a connection that is logged in and leads to the Client's own cluster.
+// Stuck says what may be keeping the latest dial, or returns nil.
+func (d *Dialer) Stuck() error {
+	if d.awaitsTLS.Load() {
+		return errNoTLS
+	}
+	return nil
+}
+
+// A Session is a connection that is logged in and leads to the Client's own deployment.
 type Session struct {
 	Socket     net.Conn
 	Generation uint64 // of its credentials
+
+	revoked func() bool // see [topology.Table.Admit]
+}
+
+// An admittedConn expires when the table revokes its admission.
+type admittedConn struct {
+	lane.Conn
+	revoked func() bool
+}
+
+func (c admittedConn) Expired(usedAt, now time.Time) bool {
+	return c.revoked() || c.Conn.Expired(usedAt, now)
+}
+
+// Transport implements [topology.Source].
+func (d *Dialer) Transport(addr string) lane.Transport {
+	return lane.Transport{Dial: func(ctx context.Context, progress *lane.Progress) (lane.Conn, error) {
+		session, err := d.dial(ctx, addr, 0, progress)
+		if err != nil {
+			return nil, err
+		}
+		return admittedConn{newConn(session, addr, d), session.revoked}, nil
+	}}
 }
 
 // DialRESP3 connects to addr, unless ctx ends or the Dialer is closed first.
 func (d *Dialer) DialRESP3(ctx context.Context, addr string) (Session, error) {
-	return d.dial(ctx, addr, 3, observer{func() {}, func(time.Duration) {}})
+	return d.dial(ctx, addr, 3, new(lane.Progress))
 }
 
-// dial logs in to addr. A protocol of 0 is that of the user's options.
-func (d *Dialer) dial(ctx context.Context, addr string, protocol int, watch observer) (Session, error) {
-	table := d.greeter.table.Load()
-	var hostname string
-	if config := d.template.TLSConfig; table != nil && config != nil && config.ServerName == "" {
-		hostname = table.Hostname(addr)
-	}
-
-	// A certificate may be for the node's address or for the name that it announces.
-	// Whichever fitted last is tried first.
-	byHostname := hostname != "" && d.verifyHostnames.Load()
-	l := d.newLogin(addr, protocol, hostname, byHostname)
-	err := l.run(ctx, watch)
-	if _, misnamed := errors.AsType[x509.HostnameError](err); misnamed && hostname != "" {
-		d.verifyHostnames.Store(!byHostname)
-		l = d.newLogin(addr, protocol, hostname, !byHostname)
-		err = l.run(ctx, watch)
-	}
-
-	if err == nil && l.intro != nil {
-		if err = d.greeter.table.Load().Admit(addr, l.intro.id, l.intro.view); err != nil {
-			_ = lane.Protect(l.session.Socket.Close)
+// dial makes a connection to addr that the table admits. A protocol of 0 is that of the user's options.
+func (d *Dialer) dial(ctx context.Context, addr string, protocol int, progress *lane.Progress) (Session, error) {
+	opts := d.template
+	opts.Addr = addr
+	opts.Protocol = cmp.Or(protocol, opts.Protocol)
+	for dials := 1; ; dials++ {
+		l, err := d.logIn(ctx, opts, progress)
+		if err == nil && d.Table != nil {
+			if l.session.revoked, err = d.Table.Admit(addr, l.intro); err != nil {
+				_ = callback.Protect(l.session.Socket.Close)
+			}
+		}
+		switch {
+		case err == nil:
+			return l.session, nil
+		case d.ctx.Err() != nil:
+			return Session{}, redis.ErrClosed
+		case !errors.Is(err, topology.ErrReplica) || dials == topology.ReplicaDials:
+			return Session{}, err
 		}
 	}
-	switch {
-	case err == nil:
-		return l.session, nil
-	case d.ctx.Err() != nil:
-		return Session{}, redis.ErrClosed
-	}
-	return Session{}, err
 }
 
-func (d *Dialer) newLogin(addr string, protocol int, hostname string, byHostname bool) *login {
-	opts := d.template
-	opts.Addr, opts.Protocol = addr, cmp.Or(protocol, opts.Protocol)
-	opts.MaintNotificationsConfig = &maintnotifications.Config{Mode: maintnotifications.ModeDisabled}
-	if byHostname {
-		opts.TLSConfig = opts.TLSConfig.Clone()
-		opts.TLSConfig.ServerName = hostname
+// logIn runs a login for each name that the server's certificate may be for, until one
+// fits. It starts with the kind of name that fitted last.
+func (d *Dialer) logIn(ctx context.Context, opts redis.Options, progress *lane.Progress) (l *login, err error) {
+	names, fitted := d.certificateNames(opts.Addr)
+	first := int(fitted.Load())
+	for i := range names {
+		at := (first + i) % len(names)
+		if i > 0 && names[at] == names[first] {
+			continue
+		}
+		if opts.TLSConfig = opts.TLSConfig.Clone(); opts.TLSConfig != nil {
+			opts.TLSConfig.ServerName = names[at]
+		}
+		opts.MaintNotificationsConfig = &maintnotifications.Config{Mode: maintnotifications.ModeDisabled}
+		l = &login{dialer: d, opts: opts, progress: progress}
+		if err = l.run(ctx); err == nil {
+			fitted.Store(int32(at))
+		}
+		if _, misnamed := errors.AsType[x509.HostnameError](err); !misnamed {
+			break
+		}
 	}
-	return &login{dialer: d, opts: opts}
+	return l, err
+}
+
+// certificateNames returns the ServerName of the user's TLSConfig, or else the host of addr, the URL's
+// first host and the hostname that the node announces. fitted holds the index of the last that did.
+func (d *Dialer) certificateNames(addr string) (names []string, fitted *atomic.Int32) {
+	config := cmp.Or(d.template.TLSConfig, &tls.Config{ServerName: "none"})
+	if config.ServerName != "" {
+		return []string{config.ServerName}, new(atomic.Int32)
+	}
+	host, _, _ := net.SplitHostPort(addr)
+	urlHost := cmp.Or(d.urlHost, host)
+	announced := host
+	if d.Table != nil {
+		announced = cmp.Or(d.Table.Hostname(addr), host)
+	}
+	if net.ParseIP(host) != nil { // A name comes first, since TLS tells the server only those.
+		return []string{urlHost, host, announced}, &d.fittedIP
+	}
+	return []string{host, urlHost, announced}, &d.fittedHost
 }
 
 // expiry returns when a connection that is made now must be retired, or zero for never.
@@ -181,7 +263,8 @@ func (d *Dialer) expiry(now time.Time) time.Time {
 	return now.Add(d.maxLifetime - jitter + rand.N(2*jitter+1))
 }
 
-func (d *Dialer) close() error {
+// Close ends the dials under way. The table's nodes close their connections.
+func (d *Dialer) Close() error {
 	d.cancel()
 	if d.credentials == nil {
 		return nil

@@ -1,9 +1,11 @@
 package direct
 
 import (
-	"bytes"
+	"cmp"
 	"context"
+	"fmt"
 	"net"
+	"strings"
 	"sync/atomic"
 	"time"
 
@@ -11,40 +13,40 @@ import (
 
 	"github.com/redisbatch/redisbatch/internal/errorreply"
 	"github.com/redisbatch/redisbatch/internal/resp"
+	"github.com/redisbatch/redisbatch/internal/topology"
 )
+
+// tlsAlert begins what a TLS server may send before it hangs up on plain text.
+const tlsAlert = 21
 
 // A loan is a socket that a go-redis client gets in place of a dial, through a hook.
 // The client cannot close it.
 type loan struct {
 	net.Conn
-	readTimeout time.Duration // 0 for none
-	giveUp      func()
-	answered    func(after time.Duration)
-	wroteAt     time.Time
+	login *login
 
 	lent  atomic.Bool
-	first atomic.Pointer[[]byte] // the first bytes that were read
+	first atomic.Pointer[string] // the first bytes that were read
 }
 
 // Read gives the whole handshake up if it times out. With a deadline, a callback
 // could ignore the error and leave a late reply for a call to take as its own.
 func (l *loan) Read(p []byte) (int, error) {
-	if l.readTimeout > 0 {
-		defer time.AfterFunc(l.readTimeout, l.giveUp).Stop()
+	if timeout := l.login.dialer.readTimeout; timeout > 0 {
+		defer time.AfterFunc(timeout, l.login.giveUp).Stop()
 	}
 	n, err := l.Conn.Read(p)
 	if n > 0 {
-		l.answered(time.Since(l.wroteAt))
+		l.login.progress.Answered()
 	}
 	if l.first.Load() == nil {
-		l.first.Store(new(bytes.Clone(p[:n])))
+		l.first.Store(new(string(p[:n])))
 	}
 	return n, err
 }
 
 // Write looks for the server's reason if it has hung up before the first command.
 func (l *loan) Write(p []byte) (int, error) {
-	l.wroteAt = time.Now()
 	n, err := l.Conn.Write(p)
 	if err != nil && l.first.Load() == nil {
 		_, _ = l.Read(make([]byte, 256))
@@ -54,45 +56,74 @@ func (l *loan) Write(p []byte) (int, error) {
 
 func (*loan) Close() error { return nil }
 
-// explain returns why the server has turned the connection away, or else err. A server
+// explain is [login.explain] with the server's own reason, if it has given one. A server
 // that is full or in protected mode says so and hangs up. go-redis takes that for a
 // refusal of HELLO, goes on, and reports only the broken connection.
-func (l *loan) explain(err error) error {
-	if first := l.first.Load(); first != nil {
-		line, _, _ := bytes.Cut(*first, []byte("\r\n"))
-		if bytes.HasPrefix(line, []byte("-ERR max number of clients")) || bytes.HasPrefix(line, []byte("-DENIED ")) {
-			return errorreply.New(string(line[1:]))
-		}
+func (l *loan) explain(err error, opts *redis.Options) error {
+	first := *cmp.Or(l.first.Load(), new("?")) // Nothing has been read if the user's code failed first.
+	if line, _, _ := strings.Cut(first, "\r\n"); strings.HasPrefix(line, "-ERR max number of clients") || strings.HasPrefix(line, "-DENIED ") {
+		err = errorreply.New(line[1:])
 	}
-	return err
+	return l.login.explain(err, opts, first != "" && first[0] != tlsAlert)
 }
 
 // through lends l to client, and returns a way to send commands with it. The first
-// round trip sets off go-redis's handshake.
-func (l *loan) through(ctx context.Context, client *redis.Client) roundTrip {
+// round trip sets off go-redis's HELLO. It also carries the commands that go-redis
+// would send after that, each with a round trip of its own.
+func (l *loan) through(client *redis.Client) roundTrip {
 	client.AddHook(l)
+	ctx := l.login.ctx
+	opts := client.Options()
+	var setUp redis.Options    // what is left for the first round trip to do
+	if opts.OnConnect == nil { // which must find these done
+		setUp.DB, opts.DB = opts.DB, 0
+		setUp.ClientName, opts.ClientName = opts.ClientName, ""
+	}
+	setUp.DisableIdentity, opts.DisableIdentity = opts.DisableIdentity, true
+
 	return func(commands ...[]string) ([][]resp.Value, error) {
-		pipe, sent := client.Pipeline(), make([]*redis.RawCmd, len(commands))
-		for i, command := range commands {
-			args := make([]any, len(command))
-			for j := range args {
-				args[j] = command[j]
+		pipe := client.Pipeline()
+		var sent []*redis.RawCmd // their error replies are values, so any error is the login's
+		for _, command := range commands {
+			var args []any
+			for _, arg := range command {
+				args = append(args, arg)
 			}
-			sent[i] = redis.NewRawCmd(ctx, args...) // its error replies are values, so any error is the handshake's
-			_ = pipe.Process(ctx, sent[i])
+			sent = append(sent, redis.NewRawCmd(ctx, args...))
+			_ = pipe.Process(ctx, sent[len(sent)-1])
 		}
-		if _, err := pipe.Exec(ctx); err != nil {
-			return nil, l.explain(err)
+		selected := new(redis.StatusCmd)
+		if setUp.DB > 0 {
+			selected = pipe.Select(ctx, setUp.DB)
 		}
-		replies := make([][]resp.Value, len(commands))
-		for i, cmd := range sent {
-			values, _, whole, err := new(resp.Decoder).Decode(nil, cmd.Val(), 1)
+		if setUp.ClientName != "" {
+			pipe.ClientSetName(ctx, setUp.ClientName)
+		}
+		if !setUp.DisableIdentity {
+			pipe.ClientSetInfo(ctx, redis.WithLibraryName(opts.IdentitySuffix))
+			pipe.ClientSetInfo(ctx, redis.WithLibraryVersion(redis.Version()))
+		}
+		setUp = redis.Options{DisableIdentity: true}
+		_, _ = pipe.Exec(ctx) // A server may refuse the names, which only inform.
+
+		var values []resp.Value
+		for _, cmd := range sent {
+			if cmd.Err() != nil {
+				return nil, l.explain(cmd.Err(), opts)
+			}
+			reply, _, whole, err := new(resp.Decoder).Decode(nil, cmd.Val(), 1)
 			if err != nil || whole != 1 {
 				return nil, resp.ErrProtocol
 			}
-			replies[i] = values
+			if text := string(reply[0].Data); reply[0].Kind == resp.Error && errorreply.Code(text) == "NOAUTH" {
+				return nil, l.explain(errorreply.New("NOAUTH Authentication required."), opts)
+			}
+			values = append(values, reply...)
 		}
-		return replies, nil
+		if err := selected.Err(); err != nil {
+			return nil, fmt.Errorf("database: %w: the server must have it, as most clusters have only 0, and the user needs +select", errorreply.Scrub(err))
+		}
+		return topology.Split(values), nil
 	}
 }
 

@@ -11,7 +11,7 @@ import (
 
 	"github.com/redis/go-redis/v9"
 
-	"github.com/redisbatch/redisbatch/internal/lane"
+	"github.com/redisbatch/redisbatch/internal/callback"
 	"github.com/redisbatch/redisbatch/internal/topology"
 )
 
@@ -69,7 +69,9 @@ func (c *clients) adopt(client *redis.Client) string {
 	if c.dropped[weak.Make(client)] { // only a closed cluster client still shows a closed node client
 		c.clusterClosed = true
 	}
-	c.byAddr[dialled], c.byAddr[name], c.names[client] = client, client, name
+	c.byAddr[dialled] = client
+	c.byAddr[name] = client
+	c.names[client] = name
 	return name
 }
 
@@ -122,7 +124,7 @@ func (c *clients) discover() <-chan struct{} {
 	defer c.mu.Unlock()
 	if c.discovery == nil {
 		c.discovery = make(chan struct{})
-		go c.runDiscovery()
+		go callback.Run(c.adoptAll, c.endDiscovery)
 	}
 	return c.discovery
 }
@@ -144,19 +146,18 @@ func (c *clients) awaitDiscovery() {
 	}
 }
 
-func (c *clients) runDiscovery() {
-	var err error
-	defer func() {
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		c.clusterClosed = c.clusterClosed || errors.Is(err, redis.ErrClosed)
-		close(c.discovery)
-		c.discovery, c.discoveredAt = nil, time.Now()
-	}()
-	err = lane.Protect(func() error {
-		return c.cluster.ForEachShard(context.Background(), func(_ context.Context, client *redis.Client) error {
-			c.adopt(client)
-			return nil
-		})
+func (c *clients) adoptAll() error {
+	return c.cluster.ForEachShard(context.Background(), func(_ context.Context, client *redis.Client) error {
+		c.adopt(client)
+		return nil
 	})
+}
+
+func (c *clients) endDiscovery(err error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.clusterClosed = c.clusterClosed || errors.Is(err, redis.ErrClosed)
+	close(c.discovery)
+	c.discovery = nil
+	c.discoveredAt = time.Now()
 }

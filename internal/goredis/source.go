@@ -162,7 +162,7 @@ func (c *Cluster) ask(ctx context.Context, t *topology.Table) (layout topology.L
 
 	unreachable := func(e topology.Endpoint) bool { return c.clients.get(e.Addr) == nil }
 	if slices.ContainsFunc(layout.Ranges, func(r topology.Range) bool {
-		return unreachable(r.Nodes[0]) || c.replicas && slices.ContainsFunc(r.Nodes, unreachable)
+		return unreachable(r.Nodes[0]) || (c.replicas && slices.ContainsFunc(r.Nodes, unreachable))
 	}) {
 		c.clients.awaitDiscovery()
 	}
@@ -216,7 +216,8 @@ func (c *Cluster) admit(client *redis.Client, addr string) error {
 		return errorreply.Scrub(err, client.Options().Password)
 	}
 	view, _ := topology.FromSlots(slots, addr) // a view without nodes is a stranger's
-	return t.Admit(addr, id, view)
+	_, err = t.Admit(addr, topology.Introduction{ID: id, View: &view})
+	return err
 }
 
 func (c *Cluster) askNode(_ context.Context, n *topology.Node) (topology.Layout, error) {

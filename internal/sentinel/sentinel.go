@@ -2,19 +2,20 @@
 //
 // After a planned failover the old primary accepts writes for some seconds, and then
 // drops them. Only Sentinel knows better, so each one is listened to for as long as
-// the table is open. Where they disagree, the highest configuration epoch is right.
+// the table is open. Where they disagree, the table's ballot decides.
 package sentinel
 
 import (
-	"cmp"
 	"context"
 	"errors"
+	"maps"
 	"reflect"
+	"slices"
 	"sync"
 	"time"
 
-	"github.com/redis/go-redis/v9"
-
+	"github.com/redisbatch/redisbatch/internal/direct"
+	"github.com/redisbatch/redisbatch/internal/target"
 	"github.com/redisbatch/redisbatch/internal/topology"
 )
 
@@ -23,131 +24,172 @@ const (
 	// how soon one that failed is tried again.
 	interval = time.Second
 
-	// The first layout waits so long for the Sentinels that have yet to answer.
-	firstPatience = interval / 10
-
-	// validity is how long an answer counts, and how long one may take. Sentinels
-	// tell each other of a failover every two seconds.
-	validity = 5 * interval
+	// replyTimeout is how long a Sentinel may take to answer.
+	replyTimeout = 5 * interval
 
 	// standInTime is how long another Sentinel is used in place of one that failed.
 	standInTime = 30 * interval
+
+	// Writes are fenced for up to fenceTime while a replica is promoted, which as a rule
+	// takes a tenth of a second. Meanwhile it is asked for its role every roleInterval.
+	fenceTime    = 3 * interval / 2
+	roleInterval = interval / 50
 )
+
+var errFailover = errors.New("not sent, because Sentinel is promoting a replica")
 
 // A Source is a [topology.Source] whose layout comes from Sentinel.
 type Source struct {
-	topology.Source // carries the pipelines
+	*direct.Source // carries the pipelines, and ends the watching when it is closed
 
-	ctx      context.Context // ends the watching
-	opts     *redis.FailoverOptions
-	replicas bool // the layout lists them
-	start    sync.Once
-	news     chan struct{} // says that reports has changed; of capacity 1
+	sentinels *direct.Dialer
+	seeds     []string
+	name      string
+	replicas  bool // reads go to them
+	start     sync.Once
+	news      chan struct{} // says that answers has changed; of capacity 1
 
 	mu      sync.Mutex
-	reports []report // by the index in opts.SentinelAddrs
+	answers map[string]answer // the latest, by the seed that gave it or was stood in for
 }
 
-// A report is a Sentinel's latest answer, and its latest failure if that came later.
-type report struct {
-	nodes []topology.Endpoint // the primary, then its replicas; nil before the first answer
-	epoch uint64
-	at    time.Time
-	err   error
+// An answer is what a Sentinel has said, or why it has not.
+type answer struct {
+	topology.Answer
+	chosen string // the replica that it is promoting, or ""
 }
 
 // New returns a Source that reaches the servers through nodes. It does no I/O before
-// the first call of Layout, and none after ctx has ended. It keeps opts.
-func New(ctx context.Context, nodes topology.Source, opts *redis.FailoverOptions, replicas bool) *Source {
-	opts.TLSConfig = opts.TLSConfig.Clone()
+// the first call of Layout.
+func New(nodes *direct.Source, to target.Target, replicas bool) *Source {
 	return &Source{
-		Source: nodes, ctx: ctx, opts: opts, replicas: replicas,
-		news: make(chan struct{}, 1), reports: make([]report, len(opts.SentinelAddrs)),
+		Source: nodes, sentinels: nodes.SentinelDialer(to.Sentinels), name: to.MasterName, replicas: replicas,
+		seeds: slices.Compact(slices.Sorted(slices.Values(to.Sentinels.Addrs))),
+		news:  make(chan struct{}, 1), answers: map[string]answer{},
 	}
 }
 
-// Layout implements [topology.Source]. Its first call starts the watching, which
-// gives t every later layout.
+// Layout implements [topology.Source]. It gives the first layout, and starts the watching
+// that applies every later one: the table of a single server asks for none.
 func (s *Source) Layout(ctx context.Context, t *topology.Table) (topology.Layout, error) {
 	s.start.Do(func() {
-		for i, addr := range s.opts.SentinelAddrs {
-			w := &watcher{opts: s.opts, replicas: s.replicas, tell: func(r report) { s.record(i, r) }}
-			go w.run(s.ctx, addr)
+		for _, seed := range s.seeds {
+			go (&watcher{Source: s, seed: seed}).run()
 		}
-		go s.steer(t)
 	})
-	for start := time.Now(); sleep(ctx, time.Millisecond); {
-		layout, everyone, err := s.choose()
-		if everyone || err == nil && time.Since(start) > firstPatience {
+	var late <-chan time.Time
+	for patient := true; ; {
+		answers, _, pending := s.collect("")
+		heard := slices.ContainsFunc(answers, func(a topology.Answer) bool { return a.Err == nil })
+		if late == nil && heard {
+			late = time.After(topology.SeedPatience)
+		}
+		if !patient {
+			pending = 0
+		}
+		layout, err := t.Decide(ctx, s.seeds, answers, pending)
+		if err == nil {
+			go s.steer(t, layout)
+		}
+		if err == nil || pending == 0 {
 			return layout, err
 		}
-	}
-	return topology.Layout{}, context.Cause(ctx)
-}
-
-// steer applies the news to t. It is the only one that does once t is loaded, since
-// the table of a single server is never refreshed.
-func (s *Source) steer(t *topology.Table) {
-	var applied topology.Layout
-	for {
 		select {
 		case <-s.news:
-		case <-s.ctx.Done():
-			return
+		case <-late:
+			patient = false
+		case <-ctx.Done():
+			return layout, context.Cause(ctx)
 		}
-		if t.Await(s.ctx, time.Now()) != nil {
-			continue
-		}
-		if layout, _, err := s.choose(); err == nil && !reflect.DeepEqual(layout, applied) {
+	}
+}
+
+// steer applies the news to t, which is about to get its first layout.
+//
+// Sentinel names a replica up to a second after it has promoted it, and the writes that the
+// old primary takes meanwhile are lost. So writes stop as soon as a replica is chosen, and
+// everything moves once the replica itself says that it is the primary.
+func (s *Source) steer(t *topology.Table, applied topology.Layout) {
+	ctx := s.Context()
+	if t.Await(ctx, time.Now()) != nil {
+		return
+	}
+	var (
+		awaited, promoted string
+		awaitedSince      time.Time
+	)
+	for ctx.Err() == nil {
+		answers, chosen, _ := s.collect(promoted)
+		if layout, err := t.Decide(ctx, s.seeds, answers, 0); err == nil && !reflect.DeepEqual(layout, applied) {
 			t.Apply(layout)
 			applied = layout
 		}
+		primary := t.Owner(0)
+		if !slices.Contains(slices.Collect(maps.Values(chosen)), promoted) {
+			promoted = ""
+		}
+		if awaited != chosen[primary.Addr] {
+			awaited = chosen[primary.Addr]
+			awaitedSince = time.Now()
+		}
+
+		var again <-chan time.Time
+		if awaited != "" && time.Since(awaitedSince) < fenceTime {
+			primary.Fence(errFailover)
+			again = time.After(roleInterval)
+		} else {
+			primary.Fence(nil)
+		}
+		if awaited != promoted && awaited != "" && isPrimary(ctx, t.Node(awaited)) {
+			promoted = awaited
+			continue
+		}
+		select {
+		case <-s.news:
+		case <-again:
+		case <-ctx.Done():
+		}
 	}
 }
 
-func (s *Source) record(i int, r report) {
+func isPrimary(ctx context.Context, n *topology.Node) bool {
+	ctx, cancel := context.WithTimeout(ctx, interval/4)
+	defer cancel()
+	role, _ := n.CheckRole(ctx)
+	return role == topology.Primary
+}
+
+func (s *Source) record(seed string, a answer) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if r.err != nil {
-		s.reports[i].err = r.err
-	} else {
-		s.reports[i] = r
-	}
+	s.answers[seed] = a
 	select {
 	case s.news <- struct{}{}:
 	default:
 	}
 }
 
-// choose returns the layout of the best valid answer, or else every Sentinel's
-// failure. everyone says that each has answered or failed.
-func (s *Source) choose() (layout topology.Layout, everyone bool, err error) {
+// collect returns one answer of each Sentinel, the replica that is chosen to succeed each
+// primary, and how many seeds have yet to answer or fail. A Sentinel that has chosen
+// promoted is taken to name it already.
+func (s *Source) collect(promoted string) (answers []topology.Answer, chosen map[string]string, pending int) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	var best report
-	var failures []error
-	everyone = true
-	for _, r := range s.reports {
-		everyone = everyone && (r.nodes != nil || r.err != nil)
-		failures = append(failures, r.err)
-		if r.nodes != nil && time.Since(r.at) < validity && (best.nodes == nil || r.epoch > best.epoch) {
-			best = r
+	chosen = map[string]string{}
+	for _, seed := range s.seeds {
+		a, ok := s.answers[seed]
+		if !ok || slices.ContainsFunc(answers, func(other topology.Answer) bool { return other.Addr == a.Addr }) {
+			continue
 		}
+		if a.chosen != "" {
+			chosen[a.Layout.Ranges[0].Nodes[0].Addr] = a.chosen
+			if a.chosen == promoted {
+				a.Layout.Ranges = slices.Clone(a.Layout.Ranges)
+				a.Layout.Ranges[0].Nodes = []topology.Endpoint{{Addr: promoted, ID: promoted}}
+				a.Layout.Epoch++
+			}
+		}
+		answers = append(answers, a.Answer)
 	}
-	if best.nodes == nil {
-		return layout, everyone, cmp.Or(errors.Join(failures...), topology.ErrNoLayout)
-	}
-	layout = topology.SingleLayout("")
-	layout.Ranges[0].Nodes = best.nodes
-	return layout, everyone, nil
-}
-
-// sleep reports whether d has passed before ctx ended.
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-time.After(d):
-		return true
-	case <-ctx.Done():
-		return false
-	}
+	return answers, chosen, len(s.seeds) - len(s.answers)
 }

@@ -2,7 +2,6 @@ package sentinel
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"math/rand/v2"
 	"net"
@@ -12,114 +11,183 @@ import (
 	"strings"
 	"time"
 
-	"github.com/redis/go-redis/v9"
-	"github.com/redis/go-redis/v9/maintnotifications"
-
+	"github.com/redisbatch/redisbatch/internal/callback"
+	"github.com/redisbatch/redisbatch/internal/direct"
 	"github.com/redisbatch/redisbatch/internal/errorreply"
-	"github.com/redisbatch/redisbatch/internal/lane"
+	"github.com/redisbatch/redisbatch/internal/resp"
 	"github.com/redisbatch/redisbatch/internal/topology"
 )
 
-// A watcher listens to one Sentinel, through go-redis. While that one is down, it
-// listens to one of the others that it has been told of.
+// A watcher listens to one Sentinel. While that one is down, it listens to one of
+// the others that it has been told of.
 type watcher struct {
-	opts     *redis.FailoverOptions
-	replicas bool
-	tell     func(report)
-	peers    []topology.Endpoint
+	*Source
+	seed  string
+	peers []string // that are no seeds
 }
 
-func (w *watcher) run(ctx context.Context, addr string) {
-	for {
-		err := lane.Protect(func() error { return w.follow(ctx, addr) })
-		w.tell(report{err: &topology.Error{Addr: addr, Err: fmt.Errorf("asking Sentinel: %w", errorreply.Scrub(err, w.opts.SentinelPassword))}})
+func (w *watcher) run() {
+	for ctx := w.Context(); ctx.Err() == nil; {
+		err := callback.Isolate(func() error { return w.follow(ctx, w.seed) })
+		failure := answer{Answer: topology.Answer{Addr: w.seed, Err: &topology.Error{Addr: w.seed, Err: fmt.Errorf("asking Sentinel: %w", err)}}}
+		w.record(w.seed, failure)
 		if len(w.peers) > 0 {
 			standIn, cancel := context.WithTimeout(ctx, standInTime)
-			_ = lane.Protect(func() error { return w.follow(standIn, w.peers[rand.IntN(len(w.peers))].Addr) })
+			_ = callback.Isolate(func() error { return w.follow(standIn, w.peers[rand.IntN(len(w.peers))]) })
 			cancel()
+			w.record(w.seed, failure)
 		}
-		if !sleep(ctx, interval) {
-			return
+		select {
+		case <-time.After(interval):
+		case <-ctx.Done():
 		}
 	}
 }
 
-// follow asks the Sentinel at addr after each of its notices, until it fails.
-func (w *watcher) follow(ctx context.Context, addr string) error {
-	o := w.opts
-	client := redis.NewSentinelClient(&redis.Options{
-		Addr: addr, Dialer: o.Dialer, TLSConfig: o.TLSConfig, OnConnect: o.OnConnect, ClientName: o.ClientName,
-		Username: o.SentinelUsername, Password: o.SentinelPassword, AuthEmptyPassword: o.SentinelAuthEmptyPassword,
-		DialTimeout: o.DialTimeout, ReadTimeout: validity, MaxRetries: -1, DialerRetries: 1, DisableIdentity: true,
-		ReadBufferSize: 4 << 10, WriteBufferSize: 4 << 10,
-		MaintNotificationsConfig: &maintnotifications.Config{Mode: maintnotifications.ModeDisabled},
-	})
-	notices := client.Subscribe(ctx)
-	hangUp := func() { _, _ = client.Close(), notices.Close() }
-	defer hangUp()
-	defer context.AfterFunc(ctx, hangUp)()
-
-	for first := true; ; first = false {
-		r, err := w.ask(ctx, client)
+// follow asks the Sentinel at addr after each of its notices, until it fails. It sets no
+// deadlines, which a user's Dialer need not support.
+func (w *watcher) follow(parent context.Context, addr string) error {
+	ctx, end := context.WithCancelCause(parent)
+	defer end(nil)
+	socket, err := w.dial(ctx, addr)
+	if err != nil {
+		return err
+	}
+	notices := make(chan struct{}, 1)
+	go callback.Run(func() error { return w.listen(ctx, addr, notices) }, end)
+	for {
+		timeout := time.AfterFunc(replyTimeout, func() { end(os.ErrDeadlineExceeded) })
+		replies, err := ask(socket, w.name)
+		timeout.Stop()
+		if err != nil {
+			end(err)
+			return context.Cause(ctx)
+		}
+		a, err := w.read(replies, addr)
 		if err != nil {
 			return err
 		}
-		w.tell(r)
-		if first {
-			// The confirmation counts as a notice, so none is missed before it.
-			if err := notices.Subscribe(ctx, "+selected-slave", "+promoted-slave", "+switch-master"); err != nil {
-				return err
-			}
-			if peers, err := client.Sentinels(ctx, o.MasterName).Result(); err == nil {
-				w.peers = working(peers)
-			}
-		}
-		if _, err := notices.ReceiveTimeout(ctx, interval); err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
-			return err
+		w.record(w.seed, a)
+		select {
+		case <-notices:
+		case <-time.After(interval):
+		case <-ctx.Done():
+			return context.Cause(ctx)
 		}
 	}
 }
 
-func (w *watcher) ask(ctx context.Context, client *redis.SentinelClient) (r report, err error) {
-	// The epoch is read first, so that the address is at least as new. A user who may
-	// not read it, or the replicas, does without.
-	name := w.opts.MasterName
-	state, err := client.Master(ctx, name).Result()
-	if _, refused := errors.AsType[redis.Error](err); err != nil && !refused {
-		return r, err
+// dial returns a connection that is closed when ctx ends.
+func (w *watcher) dial(ctx context.Context, addr string) (net.Conn, error) {
+	session, err := w.sentinels.DialRESP3(ctx, addr)
+	if err == nil {
+		context.AfterFunc(ctx, func() { _ = callback.Protect(session.Socket.Close) })
 	}
-	r.epoch, _ = strconv.ParseUint(state["config-epoch"], 10, 64)
-	addr, err := client.GetMasterAddrByName(ctx, name).Result()
-	if errors.Is(err, redis.Nil) || err == nil && len(addr) != 2 {
-		err = errorreply.Verbatim("ERR no master is named " + name)
+	return session.Socket, err
+}
+
+// listen signals each time that the Sentinel announces a step of a failover. The reply to
+// SUBSCRIBE counts as a notice, so none is missed before it.
+func (w *watcher) listen(ctx context.Context, addr string, notices chan<- struct{}) error {
+	socket, err := w.dial(ctx, addr)
+	if err != nil {
+		return err
+	}
+	_, err = socket.Write(resp.AppendCommand(nil, "subscribe", "+selected-slave", "+promoted-slave", "+switch-master"))
+	for buffer := make([]byte, 1<<10); err == nil; {
+		_, err = socket.Read(buffer)
+		select {
+		case notices <- struct{}{}:
+		default:
+		}
+	}
+	return err
+}
+
+// ask returns the replies that read needs. The epoch comes first, so that the address is at least as new.
+func ask(socket net.Conn, name string) ([][]resp.Value, error) {
+	subcommands := []string{"master", "get-master-addr-by-name", "replicas", "sentinels"}
+	var request []byte
+	for _, subcommand := range subcommands {
+		request = resp.AppendCommand(request, "sentinel", subcommand, name)
+	}
+	_, err := socket.Write(request)
+	var (
+		decoder resp.Decoder
+		values  []resp.Value
+	)
+	buffer := make([]byte, 4<<10)
+	for want := len(subcommands); want > 0 && err == nil; {
+		var n, whole int
+		if n, err = socket.Read(buffer); err == nil {
+			values, _, whole, err = decoder.Decode(values, buffer[:n], want)
+			want -= whole
+		}
 	}
 	if err != nil {
-		return r, err
+		return nil, err
 	}
-	var replicas []map[string]string
-	if w.replicas || strings.Contains(state["flags"], "failover_in_progress") {
-		replicas = client.Replicas(ctx, name).Val()
-	}
-	// Sentinel names a replica up to a second after it has promoted it, and the writes
-	// that the old primary takes meanwhile are lost. So go to it as soon as it is chosen:
-	// until it is promoted it refuses writes, which loses none.
-	if i := slices.IndexFunc(replicas, func(replica map[string]string) bool { return strings.Contains(replica["flags"], "promoted") }); i >= 0 {
-		addr, r.epoch = []string{replicas[i]["ip"], replicas[i]["port"]}, r.epoch+1
-	}
-	// For some seconds after a failover, replicas still follow the old primary.
-	replicas = slices.DeleteFunc(replicas, func(replica map[string]string) bool {
-		return !w.replicas || replica["master-link-status"] != "ok" || replica["master-host"] != addr[0] || replica["master-port"] != addr[1]
-	})
-	r.at, r.nodes = time.Now(), append([]topology.Endpoint{{Addr: net.JoinHostPort(addr[0], addr[1])}}, working(replicas)...)
-	return r, nil
+	return topology.Split(values), nil
 }
 
-// working returns those of the listed servers that Sentinel can reach.
-func working(listed []map[string]string) (servers []topology.Endpoint) {
-	for _, server := range listed {
-		if flags := server["flags"]; !strings.Contains(flags, "down") && !strings.Contains(flags, "disconnected") {
-			servers = append(servers, topology.Endpoint{Addr: net.JoinHostPort(server["ip"], server["port"])})
+// read turns the replies of the Sentinel at from into its answer, and notes its peers. A
+// user who may ask only for the primary's address does without the rest.
+func (w *watcher) read(replies [][]resp.Value, from string) (a answer, err error) {
+	state := topology.Fields(replies[0])
+	named := replies[1]
+	if named[0].Kind == resp.Error {
+		return a, errorreply.New(string(named[0].Data))
+	} else if len(named) != 3 {
+		return a, fmt.Errorf("%w: no master is named %s", direct.ErrWrongServer, w.name)
+	}
+	addrOf := func(host, port string) string { return topology.Resolve(host+":"+port, from) }
+	primary := topology.Endpoint{Addr: addrOf(string(named[1].Data), string(named[2].Data))}
+	if replies[2][0].Kind == resp.List { // Without the replicas, nobody can be told from a stranger.
+		primary.ID = primary.Addr
+	}
+	a.Addr = from
+	a.Layout = topology.SingleLayout("")
+	a.Layout.Epoch, _ = strconv.ParseUint(state["config-epoch"], 10, 64)
+	a.Layout.Voters = 1 + int(replies[3][0].Len)
+
+	follows := map[string]string{} // by replica, if its link is up
+	for _, reply := range resp.Elements(replies[2]) {
+		replica := topology.Fields(reply)
+		addr := addrOf(replica["ip"], replica["port"])
+		if strings.Contains(replica["flags"], "promoted") && addr != primary.Addr {
+			a.chosen = addr
+		}
+		if working(replica) {
+			a.Layout.Standbys = append(a.Layout.Standbys, topology.Endpoint{Addr: addr, ID: addr})
+		}
+		if replica["master-link-status"] == "ok" && !strings.Contains(replica["flags"], "disconnected") {
+			follows[addr] = addrOf(replica["master-host"], replica["master-port"])
 		}
 	}
-	return servers
+	// For some seconds after a failover, replicas still follow the old primary, which is by then listed
+	// among them. Otherwise a replica may well know its primary by another name than Sentinel does.
+	nodes := []topology.Endpoint{primary}
+	for _, replica := range a.Layout.Standbys {
+		leader := follows[replica.Addr]
+		settled := leader != "" && !a.Layout.Lists(leader) && !strings.Contains(state["flags"], "failover_in_progress")
+		if w.replicas && (leader == primary.Addr || settled) {
+			nodes = append(nodes, replica)
+		}
+	}
+	a.Layout.Ranges[0].Nodes = nodes
+
+	w.peers = nil
+	for _, reply := range resp.Elements(replies[3]) {
+		peer := topology.Fields(reply)
+		if addr := addrOf(peer["ip"], peer["port"]); working(peer) && !slices.Contains(w.seeds, addr) {
+			w.peers = append(w.peers, addr)
+		}
+	}
+	return a, nil
+}
+
+// working reports whether a server that Sentinel lists is up. One that is only disconnected
+// may be: a promotion closes the replica's connections to the other Sentinels.
+func working(server map[string]string) bool {
+	return !strings.Contains(server["flags"], "down")
 }

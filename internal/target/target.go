@@ -18,13 +18,21 @@ import (
 
 // A Target says how to find the servers and log in to them.
 type Target struct {
-	Nodes    redis.ClusterOptions   // for the servers that hold the data
-	Sentinel *redis.FailoverOptions // nil unless Sentinel names them
+	Nodes      Servers  // those that hold the data
+	Sentinels  *Servers // nil unless Sentinel names the nodes
+	MasterName string
+}
+
+// Servers says how to connect to one kind of server.
+type Servers struct {
+	redis.ClusterOptions
+	URLHost     string // a name that any of their certificates may be for, or ""
+	LoginAdvice string // what to check when a login is refused
 }
 
 // FromCluster copies o.
 func FromCluster(o *redis.ClusterOptions) (t Target, err error) {
-	t.Nodes = *o
+	t.Nodes = Servers{ClusterOptions: *o, LoginAdvice: "check Username and Password"}
 	if len(o.Addrs) > 0 || o.ClusterSlots == nil {
 		t.Nodes.Addrs, err = cleanAddrs(o.Addrs)
 	}
@@ -40,12 +48,23 @@ func FromUniversal(o *redis.UniversalOptions) (t Target, err error) {
 	if clean.Addrs, err = cleanAddrs(o.Addrs); err != nil {
 		return t, err
 	}
-	t.Nodes = *clean.Cluster()
+	t, err = FromCluster(clean.Cluster())
 	if o.MasterName != "" {
-		t.Nodes.Addrs, t.Sentinel = nil, clean.Failover()
+		t.useSentinels(clean.Failover(), "check SentinelUsername and SentinelPassword")
 	}
 	t.selectDB(o.DB)
-	return t, nil
+	return t, err
+}
+
+// useSentinels takes the addresses of t.Nodes for those of Sentinels, which have a login of their own.
+func (t *Target) useSentinels(o *redis.FailoverOptions, loginAdvice string) {
+	t.MasterName = o.MasterName
+	t.Sentinels = &Servers{URLHost: t.Nodes.URLHost, LoginAdvice: loginAdvice, ClusterOptions: redis.ClusterOptions{
+		Addrs: t.Nodes.Addrs, Dialer: o.Dialer, TLSConfig: o.TLSConfig, OnConnect: o.OnConnect, ClientName: o.ClientName,
+		Username: o.SentinelUsername, Password: o.SentinelPassword, AuthEmptyPassword: o.SentinelAuthEmptyPassword,
+		DialTimeout: o.DialTimeout, ReadTimeout: min(o.ReadTimeout, 0), DisableIdentity: true,
+	}}
+	t.Nodes.Addrs = nil
 }
 
 // selectDB has every handshake select db, and fail if the server will not.

@@ -29,6 +29,8 @@ func TestURLsAsPeopleTypeThem(t *testing.T) {
 	one, two := []string{"a.example:6379"}, []string{"a.example:1", "b.example:2"}
 	for typed, want := range map[string]meaning{
 		"redis://a.example:6379":                  {addrs: one},
+		"Valkey://a.example":                      {addrs: one},
+		"valkeys://a.example":                     {addrs: one},
 		"REDIS://a.example":                       {addrs: one},
 		" \tredis://a.example:6379/\r\n":          {addrs: one},
 		"redis://a.example/3/":                    {addrs: one, db: 3},
@@ -50,7 +52,7 @@ func TestURLsAsPeopleTypeThem(t *testing.T) {
 		got, err := FromURL(typed)
 		if assert.NoError(t, err, typed) {
 			assert.Equal(t, want, meaning{got.Nodes.Addrs, got.Nodes.Username, got.Nodes.Password, dbOf(got)}, typed)
-			assert.Nil(t, got.Sentinel, typed)
+			assert.Nil(t, got.Sentinels, typed)
 		}
 	}
 }
@@ -61,13 +63,13 @@ func TestAURLTakesTheOptionsOfEachParser(t *testing.T) {
 	o := got.Nodes
 	assert.Equal(t, []time.Duration{2 * time.Second, time.Minute, time.Hour}, []time.Duration{o.ReadTimeout, o.ConnMaxIdleTime, o.ConnMaxLifetime})
 	assert.True(t, o.ReadOnly && o.TLSConfig.InsecureSkipVerify)
-	assert.Equal(t, "a.example", o.TLSConfig.ServerName)
+	assert.Equal(t, []string{"a.example", ""}, []string{o.URLHost, o.TLSConfig.ServerName})
 
 	got, err = FromURL("rediss://watcher:one@a:1,b:2/3?master_name=main&addr=c:3&username=app&password=t@w://o&read_timeout=2s&replica_only=1")
 	require.NoError(t, err)
-	s, o := got.Sentinel, got.Nodes
-	assert.ElementsMatch(t, []string{"a:1", "b:2", "c:3"}, s.SentinelAddrs)
-	assert.Equal(t, []string{"main", "watcher", "one", "app", "t@w://o"}, []string{s.MasterName, s.SentinelUsername, s.SentinelPassword, o.Username, o.Password})
+	s, o := got.Sentinels, got.Nodes
+	assert.ElementsMatch(t, []string{"a:1", "b:2", "c:3"}, s.Addrs)
+	assert.Equal(t, []string{"main", "watcher", "one", "app", "t@w://o"}, []string{got.MasterName, s.Username, s.Password, o.Username, o.Password})
 	assert.True(t, o.ReadOnly && o.TLSConfig != nil && o.ReadTimeout == 2*time.Second)
 	assert.Equal(t, 3, dbOf(got))
 }
@@ -97,6 +99,7 @@ func TestABadURLIsRefusedWithItsCauseAndWithoutThePassword(t *testing.T) {
 		"redis://a?master_name=m&password=a#b":    "must be escaped",
 		"redis://a?master_name=":                  "needs a host and a master_name",
 		"redis://a?password=tangerine":            "needs master_name",
+		"redis://a?username=tangerine":            "user:password@host",
 		"unix://redis.sock":                       "absolute path",
 		"unix://:a/tangerine@/redis.sock":         "absolute path",
 

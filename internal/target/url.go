@@ -10,9 +10,16 @@ import (
 	"github.com/redis/go-redis/v9"
 )
 
+// A refused login is most often a password in the wrong place, or one that the URL has changed.
+const (
+	nodesAdvice    = "write redis://user:password@host, or redis://:password@host if there is no user"
+	sentinelAdvice = "Sentinel's own login goes before the hosts, as in redis://:password@host, and the servers' in username= and password="
+	watchedAdvice  = "the servers' login goes in username= and password=, with a + written as %2B; the one before the hosts is Sentinel's"
+)
+
 var (
 	// urlParts has the scheme and the login, the hosts, and the path and the query.
-	urlParts = regexp.MustCompile(`(?is)^((?:rediss?|unix)://(?:[^/?#]*@)?)([^/?#]*)(.*)$`)
+	urlParts = regexp.MustCompile(`(?is)^((?:rediss?|valkeys?|unix)://(?:[^/?#]*@)?)([^/?#]*)(.*)$`)
 
 	// freeText matches the options whose values may well hold an @.
 	freeText = regexp.MustCompile(`[?&](username|password|client_name)=[^&]*`)
@@ -33,12 +40,13 @@ func FromURL(typed string) (t Target, err error) {
 		return t, errEscape
 	}
 	if query.Has("master_name") {
-		t, err = parseSentinel(u, addrs[1:])
+		t, err = parseSentinel(u, addrs)
 	} else {
 		t, err = parseNodes(u, query, addrs)
 	}
-	if err != nil && query.Has("password") && strings.Contains(err.Error(), "unexpected option") {
-		return t, errors.New("the URL has an unexpected option: password= needs master_name=, and an & in it must be written %26")
+	if err != nil && (query.Has("password") || query.Has("username")) && strings.Contains(err.Error(), "unexpected option") {
+		return t, errors.New("the URL has an unexpected option: username= or password= needs master_name=, and an & in it must be written %26; " +
+			"without Sentinel, " + nodesAdvice)
 	}
 	return t, err
 }
@@ -49,12 +57,14 @@ func split(text string) (u *url.URL, addrs []string, err error) {
 	if parts == nil {
 		return nil, nil, errors.New("the URL must start with redis://, rediss:// or unix://, as in redis://host:6379")
 	}
-	start, hosts, rest := parts[1], parts[2], parts[3]
+	start := parts[1]
+	hosts := parts[2]
+	rest := parts[3]
 	unix := strings.EqualFold(start[:4], "unix")
 	switch bare := freeText.ReplaceAllString(rest, ""); {
 	case strings.Contains(hosts+bare, "://"):
 		return nil, nil, errors.New("there is more than one URL: list the hosts in one, as in redis://host1:6379,host2:6379")
-	case strings.Contains(rest, "#") || !unix && strings.Contains(bare, "@"): // A password has been cut in two.
+	case strings.Contains(rest, "#") || (!unix && strings.Contains(bare, "@")): // A password has been cut in two.
 		return nil, nil, errEscape
 	case unix && (hosts != "" || !strings.HasPrefix(rest, "/")):
 		return nil, nil, errors.New("a unix URL needs an absolute path, as in unix:///run/redis.sock, and any / in a password written %2F")
@@ -63,13 +73,16 @@ func split(text string) (u *url.URL, addrs []string, err error) {
 		return nil, nil, errEscape
 	}
 	if unix {
-		addrs, u.Scheme, u.Path = []string{u.Path}, "redis", ""
+		addrs = []string{u.Path}
+		u.Scheme = "redis"
+		u.Path = ""
 		return u, addrs, nil
 	}
 	hosts = strings.ReplaceAll(cmp.Or(hosts, "localhost"), "%25", "%") // before the zone of an IPv6 host
 	if addrs, err = cleanAddrs([]string{hosts}); err != nil {
 		return nil, nil, err
 	}
+	u.Scheme = strings.Replace(u.Scheme, "valkey", "redis", 1)
 	u.Host = addrs[0]
 	return u, addrs, nil
 }
@@ -92,7 +105,7 @@ func parseNodes(u *url.URL, query url.Values, addrs []string) (t Target, err err
 	if err != nil {
 		return t, err
 	}
-	t.Nodes = *cluster
+	t.Nodes = serversOf(cluster, nodesAdvice)
 	t.Nodes.Addrs = append(addrs, cluster.Addrs[1:]...)
 	t.Nodes.ConnMaxIdleTime = cmp.Or(cluster.ConnMaxIdleTime, single.ConnMaxIdleTime)
 	t.Nodes.ConnMaxLifetime = cmp.Or(cluster.ConnMaxLifetime, single.ConnMaxLifetime)
@@ -100,7 +113,7 @@ func parseNodes(u *url.URL, query url.Values, addrs []string) (t Target, err err
 	return t, nil
 }
 
-func parseSentinel(u *url.URL, moreAddrs []string) (t Target, err error) {
+func parseSentinel(u *url.URL, addrs []string) (t Target, err error) {
 	o, err := redis.ParseFailoverURL(u.String())
 	switch {
 	case err != nil:
@@ -108,14 +121,26 @@ func parseSentinel(u *url.URL, moreAddrs []string) (t Target, err error) {
 	case o.MasterName == "" || u.Host == "":
 		return t, errors.New("a Sentinel URL needs a host and a master_name")
 	}
-	o.SentinelAddrs = append(o.SentinelAddrs, moreAddrs...)
-	t.Sentinel, t.Nodes = o, redis.ClusterOptions{
+	t.Nodes = serversOf(&redis.ClusterOptions{
+		Addrs:    append(addrs, o.SentinelAddrs[1:]...),
 		Username: o.Username, Password: o.Password, AuthEmptyPassword: o.AuthEmptyPassword, TLSConfig: o.TLSConfig,
 		ClientName: o.ClientName, Protocol: o.Protocol, DisableIdentity: o.DisableIdentity, IdentitySuffix: o.IdentitySuffix,
 		DialTimeout: o.DialTimeout, ReadTimeout: o.ReadTimeout, WriteTimeout: o.WriteTimeout, MaxActiveConns: o.MaxActiveConns,
 		ConnMaxIdleTime: o.ConnMaxIdleTime, ConnMaxLifetime: o.ConnMaxLifetime, ConnMaxLifetimeJitter: o.ConnMaxLifetimeJitter,
 		ReadOnly: o.ReplicaOnly || o.RouteByLatency || o.RouteRandomly,
-	}
+	}, watchedAdvice)
+	t.useSentinels(o, sentinelAdvice)
 	t.selectDB(o.DB)
 	return t, nil
+}
+
+// serversOf takes the options of a URL. go-redis would have every certificate be for the
+// first host, which here becomes only one of the names that it may be for.
+func serversOf(o *redis.ClusterOptions, loginAdvice string) Servers {
+	s := Servers{ClusterOptions: *o, LoginAdvice: loginAdvice}
+	if o.TLSConfig != nil {
+		s.URLHost = o.TLSConfig.ServerName
+		o.TLSConfig.ServerName = ""
+	}
+	return s
 }

@@ -3,6 +3,7 @@ package topology
 import (
 	"cmp"
 	"errors"
+	"fmt"
 	"slices"
 
 	"github.com/redis/go-redis/v9"
@@ -13,27 +14,33 @@ import (
 // margin is the lead in votes with which a layout replaces one of another shape.
 const margin = 2
 
-// An answer is what a node has said when asked for the layout.
-type answer struct {
-	addr   string
-	layout Layout
-	err    error
+// An Answer is what a node or a Sentinel has said when asked for the layout.
+type Answer struct {
+	Addr   string
+	Layout Layout
+	Err    error
 }
 
 // A candidate is the layouts of one shape, and who has told them.
 type candidate struct {
-	layout Layout // the first
-	shape  string
-	ours   bool // it is a view of the roster's cluster
-	known  bool // its primaries are all on the roster, at whatever address
+	Answer // the first of the highest epoch
+
+	shape string
+	ours  bool // it is a view of the members' deployment
+	known bool // its primaries are all members, at whatever address
 
 	told, byMembers, bySeeds int
 }
 
-// A ballot counts the answers of one poll. A member is a node on the roster.
+// A ballot counts answers, from a cluster's nodes and from Sentinels alike:
+//
+//   - Most of those who answer decide, and a tie decides nothing.
+//   - A lone voice can move slots only to members, unless it is a member's own.
+//   - An older epoch counts only when most of all the voters tell it.
+//   - Another deployment gets no votes. It can only be a successor.
 type ballot struct {
-	roster    *roster
-	confirmed bool // two nodes have once agreed on a layout of the roster's cluster
+	members   *membership
+	confirmed bool // two nodes have once agreed on a layout of the members' cluster
 	seeds     []string
 
 	candidates []*candidate // the best first
@@ -42,50 +49,59 @@ type ballot struct {
 	failure    error
 }
 
+// first reports whether the ballot is for a table's first layout.
+func (b *ballot) first() bool { return len(b.members.byAddr) == 0 }
+
 // votes returns how many of the answers for c count.
 //
 // Nodes that the cluster has forgotten go on telling their old layout, and may agree
 // with each other. So without a member's support, outsiders can change the addresses
-// of known nodes and nothing else. The exception is a roster that rests on the word
-// of one node, which may be the forgotten one: they can outvote that.
+// of members and nothing else. But if only one node confirmed our layout, it may be
+// the forgotten one, and others may outvote it.
 func (b *ballot) votes(c *candidate) int {
-	if c.ours && (c.byMembers > 0 || c.known || len(b.roster.byAddr) == 0 || b.alive && !b.confirmed) {
+	counts := c.byMembers > 0 || c.known || b.first() || (b.alive && !b.confirmed)
+	if voters := c.Layout.Voters; voters > 0 && !b.first() && c.shape != b.members.shape {
+		if c.Layout.Epoch < b.members.epoch {
+			counts = 2*c.bySeeds > max(len(b.seeds), voters) && b.find(b.keepsShape) == nil
+		} else {
+			counts = c.told > 1 || b.ofMostSeeds(c) || (c.known && c.Layout.Epoch > b.members.epoch)
+		}
+	}
+	if c.ours && counts {
 		return c.told
 	}
 	return 0
 }
 
 // count returns the candidate that a is for, or nil.
-func (b *ballot) count(a answer) *candidate {
-	view, refused := refusedView(a.err)
-	if a.err != nil {
-		b.failure = a.err
-	}
+func (b *ballot) count(a Answer) *candidate {
+	b.failure = cmp.Or(a.Err, b.failure)
+	stranger, refused := errors.AsType[*strangerError](a.Err)
 	if refused {
-		a.layout = view
-	} else if a.err != nil {
-		reply, answered := errors.AsType[redis.Error](a.err)
-		b.alive = b.alive || answered && errorreply.Transient(reply.Error()) && b.roster.lists(a.addr)
+		a.Layout = stranger.view
+	} else if a.Err != nil {
+		if reply, ok := errors.AsType[redis.Error](a.Err); ok && errorreply.Transient(reply.Error()) && b.members.lists(a.Addr) {
+			b.alive = true
+		}
 		return nil
 	}
 
-	shape := a.layout.shape()
-	i := slices.IndexFunc(b.candidates, func(c *candidate) bool { return c.shape == shape })
-	if i < 0 {
-		i = len(b.candidates)
-		b.candidates = append(b.candidates, &candidate{
-			layout: a.layout, shape: shape, ours: b.roster.recognises(a.layout), known: b.roster.knowsPrimaries(a.layout),
-		})
+	shape := a.Layout.shape()
+	c := b.find(func(c *candidate) bool { return c.shape == shape })
+	if c == nil {
+		c = &candidate{Answer: a, shape: shape, ours: b.members.recognises(a.Layout), known: b.members.knowsPrimaries(a.Layout)}
+		b.candidates = append(b.candidates, c)
+	} else if a.Layout.Epoch > c.Layout.Epoch {
+		c.Answer = a
 	}
-	c := b.candidates[i]
-	if slices.Contains(b.seeds, a.addr) {
+	if slices.Contains(b.seeds, a.Addr) {
 		c.bySeeds++
 	}
 	if !refused || c.known {
 		c.told++
 	}
 	switch {
-	case !b.roster.lists(a.addr):
+	case !b.members.lists(a.Addr):
 	case c.ours && !refused:
 		c.byMembers++
 		b.alive = true
@@ -93,53 +109,82 @@ func (b *ballot) count(a answer) *candidate {
 		b.replaced++
 	}
 	slices.SortStableFunc(b.candidates, func(x, y *candidate) int {
-		return cmp.Or(b.votes(y)-b.votes(x), y.layout.served()-x.layout.served())
+		return cmp.Or(b.votes(y)-b.votes(x), y.Layout.Served()-x.Layout.Served())
 	})
 	return c
 }
 
 // leader returns the candidate with the most votes and its lead, or nil.
 func (b *ballot) leader() (c *candidate, lead int) {
-	if len(b.candidates) == 0 || b.votes(b.candidates[0]) == 0 {
+	c = b.find(func(c *candidate) bool { return b.votes(c) > 0 })
+	if c == nil {
 		return nil, 0
 	}
-	c, lead = b.candidates[0], b.votes(b.candidates[0])
+	lead = b.votes(c)
 	if len(b.candidates) > 1 {
 		lead -= b.votes(b.candidates[1])
 	}
 	return c, lead
 }
 
-// first returns the layout that a table should start with, or nil if the pending
-// answers could still bring a better one.
-func (b *ballot) first(pending int) *candidate {
-	c, lead := b.leader()
-	if c != nil && pending > 0 && (lead < pending || lead < margin && c.layout.served() < NumSlots) {
-		return nil
-	}
-	return c
+// rival returns a candidate that ties with the leader, or nil. A view of a cluster that has
+// the leader's primaries at other addresses, or only some of them, is no rival.
+func (b *ballot) rival() *candidate {
+	leader, _ := b.leader()
+	return b.find(func(c *candidate) bool {
+		if leader == nil || c == leader || b.votes(c) != b.votes(leader) {
+			return false
+		}
+		return c.Layout.Voters > 0 || slices.ContainsFunc(c.Layout.Ranges, func(r Range) bool {
+			return !slices.ContainsFunc(leader.Layout.Ranges, func(l Range) bool { return l.Nodes[0].ID == r.Nodes[0].ID })
+		})
+	})
 }
 
-// winner returns a layout that may replace the table's without more answers, or nil.
+// winner returns a layout that the table may take without the pending answers, or nil.
 // One answer is enough if it keeps the shape, unless the poll is thorough.
-func (b *ballot) winner(thorough bool) *candidate {
+func (b *ballot) winner(pending int, thorough bool) *candidate {
 	c, lead := b.leader()
-	if c != nil && (lead >= margin || !thorough && len(b.candidates) == 1 && c.shape == b.roster.shape) {
+	switch {
+	case c == nil:
+	case b.first():
+		if lead > pending {
+			return c
+		}
+	case lead >= margin, !thorough && len(b.candidates) == 1 && b.keepsShape(c):
 		return c
 	}
 	return nil
 }
 
-// fallback returns the best layout that a member has told, or nil. It is taken
-// when nobody is left to ask.
+// fallback returns the layout to take when nobody is left to ask, or nil. Once a cluster
+// has members, that is the best that one of them has told.
 func (b *ballot) fallback() *candidate {
-	return b.find(func(c *candidate) bool { return c.byMembers > 0 })
+	c, _ := b.leader()
+	switch {
+	case c != nil && !b.first() && c.Layout.Voters == 0:
+		return b.find(func(c *candidate) bool { return c.byMembers > 0 })
+	case b.rival() != nil:
+		return nil
+	}
+	return c
 }
 
-// successor returns the layout that more than half of the seeds have told, or nil.
-func (b *ballot) successor() *candidate {
-	return b.find(func(c *candidate) bool { return 2*c.bySeeds > len(b.seeds) })
+// successor returns the layout that most of the seeds have told, or nil.
+func (b *ballot) successor() *candidate { return b.find(b.ofMostSeeds) }
+
+// err says why the ballot has decided nothing.
+func (b *ballot) err() error {
+	if rival := b.rival(); rival != nil {
+		return fmt.Errorf("%w: %s and %s name different primaries, and neither has a majority: list the addresses of one deployment only",
+			ErrNoLayout, b.candidates[0].Addr, rival.Addr)
+	}
+	return cmp.Or(b.failure, ErrNoLayout)
 }
+
+func (b *ballot) ofMostSeeds(c *candidate) bool { return 2*c.bySeeds > len(b.seeds) }
+
+func (b *ballot) keepsShape(c *candidate) bool { return c.shape == b.members.shape }
 
 func (b *ballot) find(wanted func(*candidate) bool) *candidate {
 	if i := slices.IndexFunc(b.candidates, wanted); i >= 0 {

@@ -2,7 +2,6 @@ package topology
 
 import (
 	"errors"
-	"iter"
 	"net"
 	"slices"
 	"strconv"
@@ -21,6 +20,11 @@ const NumSlots = 16384
 type Layout struct {
 	Ranges []Range
 	Single bool // the one node is not part of a cluster
+
+	// Only Sentinel tells these.
+	Standbys []Endpoint // the replicas that could take over, whether or not they serve reads
+	Epoch    uint64     // a failover raises it
+	Voters   int        // how many Sentinels watch the deployment
 }
 
 // A Range is the slots from Start to End, both included.
@@ -32,35 +36,26 @@ type Range struct {
 // An Endpoint is a node as a layout lists it.
 type Endpoint struct {
 	Addr           string
-	ID             string // "" if the layout does not come from a server
+	ID             string // a cluster node's own, or the address under Sentinel; "" if it is not known
 	Hostname, Zone string // "" unless the server announces them
 }
 
-// endpoints yields a node once for each range that it serves.
-func (l Layout) endpoints() iter.Seq[Endpoint] {
-	return func(yield func(Endpoint) bool) {
-		for _, r := range l.Ranges {
-			for _, e := range r.Nodes {
-				if !yield(e) {
-					return
-				}
-			}
-		}
+// endpoints returns a node once for each range that it serves, and the standbys.
+func (l Layout) endpoints() []Endpoint {
+	all := slices.Clone(l.Standbys)
+	for _, r := range l.Ranges {
+		all = append(all, r.Nodes...)
 	}
+	return all
 }
 
 // Lists reports whether l has a node with this ID.
 func (l Layout) Lists(id string) bool {
-	for e := range l.endpoints() {
-		if e.ID == id {
-			return id != ""
-		}
-	}
-	return false
+	return id != "" && slices.ContainsFunc(l.endpoints(), func(e Endpoint) bool { return e.ID == id })
 }
 
-// served counts the slots that have a primary.
-func (l Layout) served() (slots int) {
+// Served counts the slots that have a primary.
+func (l Layout) Served() (slots int) {
 	for _, r := range l.Ranges {
 		slots += r.End - r.Start + 1
 	}
@@ -68,7 +63,7 @@ func (l Layout) served() (slots int) {
 }
 
 // ErrNoLayout says that no node gave a usable layout.
-var ErrNoLayout = errors.New("no node has told the layout of the slots")
+var ErrNoLayout = errors.New("the layout of the slots is not known")
 
 // SingleLayout returns the layout of a server that is not a cluster node.
 func SingleLayout(addr string) Layout {
@@ -120,21 +115,27 @@ func ParseSlots(reply []resp.Value, from string) (Layout, error) {
 			if len(node) < 2 {
 				return Layout{}, ErrNoLayout
 			}
-			metadata := map[string]string{}
-			if len(node) > 3 {
-				for pair := range slices.Chunk(resp.Elements(node[3]), 2) {
-					metadata[string(pair[0][0].Data)] = string(pair[len(pair)-1][0].Data)
-				}
-			}
-			parsed := redis.ClusterNode{Addr: string(node[0][0].Data) + ":" + string(node[1][0].Data), NetworkingMetadata: metadata}
+			parsed := redis.ClusterNode{Addr: string(node[0][0].Data) + ":" + string(node[1][0].Data)}
 			if len(node) > 2 {
 				parsed.ID = string(node[2][0].Data)
+			}
+			if len(node) > 3 {
+				parsed.NetworkingMetadata = Fields(node[3])
 			}
 			slot.Nodes = append(slot.Nodes, parsed)
 		}
 		slots = append(slots, slot)
 	}
 	return FromSlots(slots, from)
+}
+
+// Fields reads a reply that has names and values in turn. Any other has none.
+func Fields(reply []resp.Value) map[string]string {
+	fields := map[string]string{}
+	for pair := range slices.Chunk(resp.Elements(reply), 2) {
+		fields[string(pair[0][0].Data)] = string(pair[len(pair)-1][0].Data)
+	}
+	return fields
 }
 
 // Resolve returns the address to dial for one that the node at from has announced,
@@ -145,9 +146,10 @@ func Resolve(addr, from string) string {
 	if colon < 0 {
 		return addr
 	}
-	host, port := strings.Trim(addr[:colon], "[]"), addr[colon+1:]
+	host := strings.Trim(addr[:colon], "[]")
+	port := addr[colon+1:]
 	if fromHost, fromPort, err := net.SplitHostPort(from); err == nil {
-		if host == "" || net.ParseIP(host).IsLoopback() && !isThisMachine(fromHost) {
+		if host == "" || (net.ParseIP(host).IsLoopback() && !isThisMachine(fromHost)) {
 			host = fromHost
 		}
 		if port == "0" {

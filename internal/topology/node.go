@@ -25,13 +25,44 @@ type Node struct {
 	// Tracking counts the connections that trackers make for themselves.
 	Tracking struct{ Conns, Dials atomic.Int64 }
 
-	replicas  atomic.Pointer[[]*Node]
-	near      atomic.Bool // it is in the client's zone
-	listed    atomic.Bool // the table sends work to it
-	restUntil atomic.Pointer[time.Time]
-	link      link
-	greeted   chan Layout // from a handshake to the first load
-	seenAt    time.Time   // guarded by Table.mu
+	replicas    atomic.Pointer[[]*Node]
+	near        atomic.Bool // it is in the client's zone
+	listed      atomic.Bool // the table sends work to it
+	primary     atomic.Bool // the last layout left it with slots
+	restUntil   atomic.Pointer[time.Time]
+	replication replication
+	roles       roleHistory
+	firstView   atomic.Pointer[Layout]    // from a handshake before the first load
+	fence       atomic.Pointer[lane.Node] // a closed node that takes the writes; nil while n does
+	seenAt      time.Time                 // guarded by Table.mu
+}
+
+// Submit is [lane.Node.Submit], except that it obeys [Node.Fence].
+func (n *Node) Submit(c *lane.Chunk, now time.Time) {
+	to := n.Node
+	if fence := n.fence.Load(); fence != nil && c.Writes {
+		to = fence
+	}
+	to.Submit(c, now)
+}
+
+// Fence has writes to n fail with err and stay unsent, until it is called with nil.
+func (n *Node) Fence(err error) {
+	var fence *lane.Node
+	if err != nil {
+		fence = lane.NewNode(lane.Transport{}, &lane.Config{}, nil)
+		fence.Close(err)
+	}
+	n.fence.Store(fence)
+}
+
+// FirstView connects to n, and returns the layout that its server told in the handshake.
+// That is nil if n was connected already, or the table has been loaded.
+func (n *Node) FirstView(ctx context.Context) (*Layout, error) {
+	if _, err := n.Ask(ctx, []string{"ping"}); err != nil {
+		return nil, err
+	}
+	return n.firstView.Swap(nil), nil
 }
 
 // Busy reports whether n has work, or a tracker's connection.
@@ -55,7 +86,7 @@ func (n *Node) Healthy() bool {
 
 // Readable reports whether n, a replica, is healthy and follows its primary. It may
 // have the latter checked, in the background.
-func (n *Node) Readable() bool { return n.Healthy() && n.link.up(n) }
+func (n *Node) Readable() bool { return n.Healthy() && n.replication.up(n) }
 
 // Reader returns the node that should take a replica read for the slots of n, a
 // primary: a fit one in the client's zone, or else a fit replica, or else n. pick
@@ -65,7 +96,7 @@ func (n *Node) Readable() bool { return n.Healthy() && n.link.up(n) }
 // of a dead primary look, and they have the newest data there is.
 func (n *Node) Reader(pick int) *Node {
 	replicas := n.Replicas()
-	fit := func(c *Node) bool { return c != n && c.Readable() || (c == n || n.Suspect()) && c.Healthy() }
+	fit := func(c *Node) bool { return (c != n && c.Readable()) || ((c == n || n.Suspect()) && c.Healthy()) }
 	for i := range len(replicas) + 1 {
 		candidate := n
 		if at := (pick + i) % (len(replicas) + 1); at < len(replicas) {
@@ -109,17 +140,23 @@ func (n *Node) Ask(ctx context.Context, commands ...[]string) ([][]resp.Value, e
 		n.Exchange(ctx, c)
 		switch {
 		case c.Outcome == lane.Answered:
-			replies, rest := make([][]resp.Value, len(commands)), c.Values
-			for i := range replies {
-				replies[i], rest = resp.Cut(rest)
-			}
-			return replies, nil
+			return Split(c.Values), nil
 		case c.Outcome == lane.Withdrawn:
 			return nil, &Error{n.Addr, ctx.Err()}
 		case c.Outcome != lane.Recalled && (c.Outcome != lane.Stale || resends >= maxResends):
 			return nil, &Error{n.Addr, c.Err}
 		}
 	}
+}
+
+// Split returns each of the complete replies in values.
+func Split(values []resp.Value) (replies [][]resp.Value) {
+	for len(values) > 0 {
+		var reply []resp.Value
+		reply, values = resp.Cut(values)
+		replies = append(replies, reply)
+	}
+	return replies
 }
 
 // An Error is a failure of the node at Addr.

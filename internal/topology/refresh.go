@@ -9,7 +9,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/redisbatch/redisbatch/internal/lane"
+	"github.com/redisbatch/redisbatch/internal/callback"
 )
 
 const (
@@ -24,14 +24,18 @@ const (
 	// what has been learnt meanwhile.
 	refreshTimeout = 10 * refreshInterval
 
-	// seedPatience is how long the first layout waits for seeds that could outvote it.
-	seedPatience = refreshTimeout / 2
+	// SeedPatience is how long the first layout waits for seeds that could outvote it.
+	SeedPatience = refreshTimeout / 2
 
 	// maxAge bounds how out of date the table's picture of the cluster may be, where
 	// no redirect would correct it: which replicas there are and which of them follow
 	// their primaries, and whether a silent cluster still exists.
 	maxAge    = 5 * time.Second
 	goneAfter = maxAge
+
+	// checkInterval is how often a server is asked for its role, and a replica whether it
+	// follows its primary, while calls flow.
+	checkInterval = 2 * maxAge / 5
 
 	// loadTimeout is for the first load, which has nothing to fall back on.
 	loadTimeout = 3 * maxAge
@@ -77,9 +81,19 @@ func (r *refresher) init(t *Table) {
 	r.ctx, r.cancel = context.WithCancelCause(context.Background())
 }
 
-func (r *refresher) soonIfDue(now time.Time) {
-	if due := r.due.Load(); due != nil && now.After(*due) && r.due.CompareAndSwap(due, nil) {
-		r.table.RefreshSoon()
+// ifDue has the table refreshed if it is old.
+func (r *refresher) ifDue(ctx context.Context, now time.Time) {
+	due := r.due.Load()
+	if due == nil || !now.After(*due) {
+		return
+	}
+	if cfg := &r.table.cfg; cfg.Unredirected && now.Sub(*due) > cfg.ReloadInterval {
+		ctx, cancel := context.WithTimeout(ctx, refreshInterval)
+		defer cancel()
+		_, _ = r.soon(false).wait(ctx) // If it fails, the old layout is the best there is.
+		r.due.CompareAndSwap(due, nil)
+	} else if r.due.CompareAndSwap(due, nil) {
+		r.soon(false)
 	}
 }
 
@@ -92,32 +106,22 @@ func (r *refresher) afterSilence() {
 		r.silenceAt = time.Now()
 	}
 	r.mu.Unlock()
-	if t := r.table; since >= silenceInterval && (since < 2*silenceInterval ||
-		slices.ContainsFunc(t.allNodes(), func(n *Node) bool { return !n.Suspect() && t.connected(n) })) {
-		t.RefreshSoon()
+	if since >= silenceInterval && (since < 2*silenceInterval ||
+		slices.ContainsFunc(r.table.allNodes(), func(n *Node) bool { return !n.Suspect() && n.listed.Load() })) {
+		r.table.RefreshSoon()
 	}
 }
 
-// firstLoad returns the refresh that will load the table, or nil if it is loaded.
-func (r *refresher) firstLoad() *refresh {
-	if !r.table.Loaded() {
-		if load := r.soon(); !r.table.Loaded() {
-			return load
-		}
-	}
-	return nil
-}
-
-// soon returns a refresh that has yet to start, or else the first load.
-func (r *refresher) soon() *refresh {
+// soon returns a refresh that has yet to end. With fresh it has yet to start, unless it is the first load.
+func (r *refresher) soon(fresh bool) *refresh {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	switch {
 	case r.running == nil:
 		r.running = &refresh{done: make(chan struct{})}
-		go r.run(r.running)
+		r.start(r.running)
 		return r.running
-	case !r.table.Loaded():
+	case !fresh || !r.table.Loaded():
 		return r.running
 	case r.wanted == nil:
 		r.wanted = &refresh{done: make(chan struct{})}
@@ -125,49 +129,65 @@ func (r *refresher) soon() *refresh {
 	return r.wanted
 }
 
-func (r *refresher) run(current *refresh) {
-	current.err = lane.ErrPanic // it stands if the user's code ends this goroutine
-	defer func() {
+func (r *refresher) start(current *refresh) {
+	t := r.table
+	go callback.Run(func() (err error) {
+		current.layout, err = r.update()
+		return err
+	}, func(err error) {
+		age := max(t.cfg.ReloadInterval, refreshInterval)
+		if t.Single() {
+			age = checkInterval
+		} else if t.cfg.Replicas {
+			age = min(age, maxAge)
+		}
+		r.due.Store(new(time.Now().Add(age)))
+
 		r.mu.Lock()
 		defer r.mu.Unlock()
+		current.err = err
 		close(current.done)
-		r.running, r.wanted = r.wanted, nil
+		r.running = r.wanted
+		r.wanted = nil
 		if r.running != nil {
-			go r.run(r.running)
+			r.start(r.running)
 		}
-	}()
-	if wait := refreshInterval - time.Since(r.askedAt); wait > 0 {
-		select {
-		case <-time.After(wait):
-		case <-r.ctx.Done():
-		}
-	}
-	current.layout, current.err = r.update()
+	})
 }
 
-func (r *refresher) update() (layout Layout, err error) {
+func (r *refresher) update() (Layout, error) {
+	select {
+	case <-time.After(refreshInterval - time.Since(r.askedAt)):
+	case <-r.ctx.Done():
+	}
 	if r.ctx.Err() != nil {
-		return layout, context.Cause(r.ctx)
+		return Layout{}, context.Cause(r.ctx)
 	}
 	t := r.table
-	timeout, age := loadTimeout, max(t.cfg.ReloadInterval, refreshInterval)
+	timeout := loadTimeout
 	if t.Loaded() {
 		timeout = refreshTimeout
 		defer func() { r.askedAt = time.Now() }()
-	}
-	if t.cfg.Replicas {
-		age = min(age, maxAge)
+		for _, n := range t.allNodes() {
+			if n.primary.Load() && n.roles.wasPrimary.Load() {
+				go r.checkRole(n)
+			}
+		}
+		if t.Single() {
+			return SingleLayout(t.owners.get(0).Addr), nil
+		}
 	}
 	ctx, cancel := context.WithTimeoutCause(r.ctx, timeout, errRefreshTimeout)
 	defer cancel()
-	err = lane.Protect(func() (err error) {
-		layout, err = t.source.Layout(ctx, t)
-		return err
-	})
+	layout, err := t.source.Layout(ctx, t)
 	if err == nil {
 		t.Apply(layout)
 	}
-	due := time.Now().Add(age)
-	r.due.Store(&due)
 	return layout, err
+}
+
+func (r *refresher) checkRole(n *Node) {
+	ctx, cancel := context.WithTimeout(r.ctx, refreshTimeout)
+	defer cancel()
+	_, _ = n.CheckRole(ctx) // Calls meet the error themselves, when they dial again.
 }

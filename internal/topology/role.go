@@ -1,28 +1,91 @@
 package topology
 
-// A Role is what a node is to the table.
+import (
+	"context"
+	"sync/atomic"
+
+	"github.com/redisbatch/redisbatch/internal/resp"
+)
+
+// A Role is what a node is to the table, or says that it is.
 type Role uint8
 
 // The roles.
 const (
-	NoRole Role = iota // a seed, a primary without slots, or a node that has left
+	NoRole Role = iota // to the table: a seed, a primary without slots, or a node that has left
 	Primary
 	Replica
 )
 
+// ReplicaDials is how many connections to an address must lead to a replica before it is taken
+// for a reader endpoint. A name may lead in turn to a primary and to each of its replicas.
+const ReplicaDials = 4
+
+// Hello asks a server for its mode and role. Every user may send it.
+var Hello = []string{"hello"}
+
+// ParseHello reads the reply to [Hello]. A cluster node has NoRole here: once it is
+// demoted it redirects, so it needs no watching.
+func ParseHello(reply []resp.Value) (mode string, role Role) {
+	fields := Fields(reply)
+	if mode = fields["mode"]; mode != "cluster" {
+		role = map[string]Role{"master": Primary, "replica": Replica}[fields["role"]]
+	}
+	return mode, role
+}
+
+// A roleHistory is what the servers at one address have said that they are.
+type roleHistory struct {
+	wasPrimary atomic.Bool
+	replicas   atomic.Int64
+}
+
+func (h *roleHistory) note(role Role) {
+	switch role {
+	case Primary:
+		h.wasPrimary.Store(true)
+	case Replica:
+		h.replicas.Add(1)
+	}
+}
+
+// readerEndpoint reports whether the address has only ever led to replicas.
+func (h *roleHistory) readerEndpoint() bool {
+	return !h.wasPrimary.Load() && h.replicas.Load() >= ReplicaDials
+}
+
+// CheckRole asks the server for its role. If it is the table's primary and has been demoted,
+// the error is [ErrReplica], and its connections are retired: the address may lead to the
+// successor by now.
+func (n *Node) CheckRole(ctx context.Context) (Role, error) {
+	replies, err := n.Ask(ctx, Hello)
+	if err != nil {
+		return NoRole, err
+	}
+	return n.judgeRole(replies[0])
+}
+
+func (n *Node) judgeRole(hello []resp.Value) (Role, error) {
+	_, role := ParseHello(hello)
+	n.roles.note(role)
+	if role == Replica && n.primary.Load() && n.roles.wasPrimary.Load() {
+		n.DropIdle()
+		return role, ErrReplica
+	}
+	return role, nil
+}
+
 // Roles returns every node that t knows. It does no I/O.
 func (t *Table) Roles() map[*Node]Role {
-	roles, roster := map[*Node]Role{}, t.roster.Load()
+	roles := map[*Node]Role{}
 	for _, n := range t.allNodes() {
-		if roles[n] = NoRole; roster.lists(n.Addr) {
+		roles[n] = NoRole
+		if t.members.Load().lists(n.Addr) {
 			roles[n] = Replica
 		}
 	}
-	var last *Node
-	for slot := range NumSlots {
-		if owner := t.owners.get(slot); owner != last && owner != nil {
-			roles[owner], last = Primary, owner
-		}
+	for owner := range t.owners.all {
+		roles[owner] = Primary
 	}
 	return roles
 }

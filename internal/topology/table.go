@@ -1,9 +1,13 @@
 // Package topology knows which node owns each slot. It owns the slot table, its
 // refresh, and the choice between a primary and its replicas.
 //
-// The table may always be wrong. Servers redirect what it sends astray, and
-// redirects and silence have it refreshed. Only another cluster would not redirect,
-// so the table knows its nodes by ID, and judges each layout and new connection.
+// The table may always be wrong. A cluster's nodes redirect what it sends astray, and
+// redirects and silence have it refreshed. Two kinds of server would not redirect:
+//
+//   - One of another deployment. So the table knows its members by ID (membership.go),
+//     votes on each layout (ballot.go) and judges each new connection (admit.go).
+//   - A demoted primary outside a cluster. So it is asked for its role (role.go), on each
+//     new connection and with each refresh.
 //
 // Table.mu is never held while a [Source] is asked for a layout, or a node is called.
 package topology
@@ -17,6 +21,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/redisbatch/redisbatch/internal/callback"
 	"github.com/redisbatch/redisbatch/internal/lane"
 )
 
@@ -35,6 +40,10 @@ type Config struct {
 
 	ReloadInterval time.Duration // the age at which a call has the table refreshed
 
+	// Unredirected says that the servers may never redirect. A call that finds the table
+	// twice as old as ReloadInterval then waits briefly for the refresh.
+	Unredirected bool
+
 	Replicas bool // reads go to replicas
 	Zone     string
 	ZoneOf   func(addr string) string
@@ -52,13 +61,11 @@ type Table struct {
 	redirects atomic.Uint64
 
 	owners  owners
-	roster  atomic.Pointer[roster]
+	members atomic.Pointer[membership]
 	loaded  atomic.Bool
 	single  atomic.Bool
 	oneSlot atomic.Bool
 	changed atomic.Pointer[chan struct{}]
-
-	lastWaiter atomic.Pointer[chan struct{}] // closed when the latest call to wait for the first load has gone on
 
 	refresher refresher
 	history   history
@@ -71,32 +78,19 @@ type Table struct {
 // New returns an empty Table. It does no I/O.
 func New(source Source, cfg Config) *Table {
 	t := &Table{source: source, cfg: cfg, nodes: map[string]*Node{}}
-	changed := make(chan struct{})
-	t.changed.Store(&changed)
+	t.changed.Store(new(make(chan struct{})))
 	t.owners.init()
-	t.roster.Store(newRoster(Layout{}))
+	t.members.Store(&membership{})
 	t.refresher.init(t)
 	return t
 }
 
-// Await returns once the table has been loaded, and has an old one refreshed. Calls that
-// wait return in the order in which they came, so the most urgent are not sent last.
+// Await returns once the table has been loaded, and has an old one refreshed.
 func (t *Table) Await(ctx context.Context, now time.Time) error {
 	if t.loaded.Load() {
-		t.refresher.soonIfDue(now)
-		return nil
-	}
-	gone := make(chan struct{})
-	defer close(gone)
-	ahead := t.lastWaiter.Swap(&gone)
-	if _, err := t.refresher.soon().wait(ctx); !t.loaded.Load() {
+		t.refresher.ifDue(ctx, now)
+	} else if _, err := t.refresher.soon(false).wait(ctx); !t.loaded.Load() {
 		return err
-	}
-	if ahead != nil {
-		select {
-		case <-*ahead:
-		case <-ctx.Done():
-		}
 	}
 	return nil
 }
@@ -119,22 +113,15 @@ func (t *Table) setSingle(single bool) {
 	}
 }
 
-// connected reports whether n can be asked something without a dial.
-func (t *Table) connected(n *Node) bool { return n.listed.Load() }
-
 // Owner returns the primary of slot, or nil if none is known. It does no I/O.
 func (t *Table) Owner(slot uint16) *Node {
 	if t.cfg.Owner != nil {
-		t.consultOwner(slot)
+		addr := t.cfg.Owner(int(slot))
+		if known := t.owners.get(int(slot)); addr != "" && (known == nil || known.Addr != addr) {
+			t.Moved(slot, t.Node(addr))
+		}
 	}
 	return t.owners.get(int(slot))
-}
-
-func (t *Table) consultOwner(slot uint16) {
-	addr, known := t.cfg.Owner(int(slot)), t.owners.get(int(slot))
-	if addr != "" && (known == nil || known.Addr != addr) {
-		t.Moved(slot, t.Node(addr))
-	}
 }
 
 // Changed returns a channel that is closed when a refresh next gives a slot to another node.
@@ -160,7 +147,7 @@ func (t *Table) Redirects() uint64 { return t.redirects.Load() }
 // RefreshSoon has the layout asked for, in the background.
 func (t *Table) RefreshSoon() {
 	if !t.single.Load() {
-		t.refresher.soon()
+		t.refresher.soon(true)
 	}
 }
 
@@ -172,15 +159,16 @@ func (t *Table) Refresh(ctx context.Context) (Layout, error) {
 	if t.single.Load() {
 		return SingleLayout(t.owners.get(0).Addr), nil
 	}
-	return t.refresher.soon().wait(ctx)
+	return t.refresher.soon(true).wait(ctx)
 }
 
 // Node returns the node at addr, which it adds if it is new.
 func (t *Table) Node(addr string) *Node {
 	t.mu.Lock()
-	n, closed := t.nodes[addr], t.closed
+	n := t.nodes[addr]
+	closed := t.closed
 	if n == nil {
-		n = &Node{Addr: addr, greeted: make(chan Layout)}
+		n = &Node{Addr: addr}
 		n.Node = lane.NewNode(t.source.Transport(addr), &t.cfg.Lane, func() {
 			if n.listed.Load() {
 				t.refresher.afterSilence()
@@ -211,7 +199,7 @@ func (t *Table) Close(err error) {
 	for _, n := range t.allNodes() {
 		n.Close(err)
 	}
-	t.refresher.cancel(err) // this comes last, so that the calls that it wakes can send nothing
+	t.refresher.cancel(err) // This comes last, so that the calls that it wakes can send nothing.
 }
 
 // Closed returns a channel that is closed when the table is.
@@ -220,20 +208,22 @@ func (t *Table) Closed() <-chan struct{} { return t.refresher.ctx.Done() }
 // Apply puts layout in the table. A slot that it leaves out keeps its owner.
 func (t *Table) Apply(layout Layout) {
 	t.enrol(layout)
-	listed, losers := map[*Node]bool{}, map[*Node]bool{}
+	roles := map[*Node]Role{}
+	losers := map[*Node]bool{}
 	for _, r := range layout.Ranges {
-		nodes := make([]*Node, 0, len(r.Nodes))
+		var nodes []*Node
 		for i, endpoint := range r.Nodes {
-			n := t.Node(endpoint.Addr) // a replica is worth knowing, since it can tell the layout
-			if (i == 0 || t.cfg.Replicas) && !listed[n] {
-				listed[n] = true
+			n := t.Node(endpoint.Addr) // A replica is worth knowing, since it can tell the layout.
+			if (i == 0 || t.cfg.Replicas) && roles[n] == NoRole {
+				roles[n] = Replica
 				n.near.Store(t.cfg.Zone != "" && t.zoneOf(endpoint) == t.cfg.Zone)
 			}
 			nodes = append(nodes, n)
 		}
-		if replicas := nodes[1:]; t.cfg.Replicas {
-			nodes[0].replicas.Store(&replicas)
+		if t.cfg.Replicas {
+			nodes[0].replicas.Store(new(nodes[1:]))
 		}
+		nodes[0].primary.Store(true) // before any call can find it
 		for _, old := range t.owners.set(r.Start, r.End, nodes[0]) {
 			if old != nil {
 				losers[old] = true
@@ -241,18 +231,18 @@ func (t *Table) Apply(layout Layout) {
 		}
 	}
 	for owner := range t.owners.all {
-		listed[owner] = true
+		roles[owner] = Primary
 	}
 	for _, n := range t.allNodes() {
-		if n.listed.Swap(listed[n]) && !listed[n] {
+		n.primary.Store(roles[n] == Primary)
+		if listed := roles[n] != NoRole; n.listed.Swap(listed) && !listed {
 			losers[n] = true
 		}
 	}
 	t.setSingle(layout.Single)
 	t.loaded.Store(true)
 	if len(losers) > 0 {
-		next := make(chan struct{})
-		close(*t.changed.Swap(&next))
+		close(*t.changed.Swap(new(make(chan struct{}))))
 	}
 	for n := range losers {
 		n.Recall()
@@ -260,21 +250,16 @@ func (t *Table) Apply(layout Layout) {
 	t.forgetUnseen()
 }
 
-// enrol replaces the roster, and retires the connections that it no longer covers.
+// enrol replaces the members, and retires the connections to servers that have left them.
+// The owners of the slots that layout leaves out stay members.
 func (t *Table) enrol(layout Layout) {
-	old, next := t.roster.Load(), newRoster(layout)
+	old := t.members.Load()
 	moved := !old.recognises(layout)
-	if !moved && layout.served() < NumSlots { // the owners of the other slots stay
-		for addr, e := range old.byAddr {
-			if !next.lists(addr) && !next.ids[e.ID] && t.Node(addr).listed.Load() {
-				next.add(e)
-			}
-		}
-	}
-	next.succeed(old)
-	t.roster.Store(next)
+	partial := !moved && layout.Served() < NumSlots
+	next := old.next(layout, func(addr string) bool { return partial && t.Node(addr).listed.Load() })
+	t.members.Store(next)
 	for _, n := range t.allNodes() {
-		if was := old.byAddr[n.Addr].ID; moved || was != "" && next.lists(n.Addr) && !next.ids[was] {
+		if was := old.byAddr[n.Addr].ID; moved || (was != "" && next.lists(n.Addr) && !next.ids[was]) {
 			n.DropIdle()
 		}
 	}
@@ -284,7 +269,7 @@ func (t *Table) zoneOf(endpoint Endpoint) (zone string) {
 	if endpoint.Zone != "" || t.cfg.ZoneOf == nil {
 		return endpoint.Zone
 	}
-	_ = lane.Protect(func() error { // a node whose zone is not known still serves
+	_ = callback.Protect(func() error { // a node whose zone is not known still serves
 		zone = t.cfg.ZoneOf(endpoint.Addr)
 		return nil
 	})

@@ -129,7 +129,7 @@ func TestReadersPreferTheZoneThenReplicasThenThePrimary(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		table := New(source(nil), Config{Replicas: true, Zone: "east", ZoneOf: func(string) string { return "east" }})
 		for _, addr := range []string{"far:1", "near:1"} {
-			table.Node(addr).link.checked.Store(true) // there is no server to ask
+			table.Node(addr).replication.checked.Store(true) // there is no server to ask
 		}
 		table.Apply(allOn(Endpoint{Addr: "primary:1", Zone: "west"}, Endpoint{Addr: "far:1", Zone: "west"}, Endpoint{Addr: "near:1"}))
 		for _, want := range []string{"near:1", "far:1", "primary:1"} {

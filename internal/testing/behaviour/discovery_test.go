@@ -15,10 +15,10 @@ import (
 
 func TestTheFirstCallDialsEachNodeOnceAndTakesNoRoundTripToLearnWhoItIs(t *testing.T) {
 	const roundTrip = 100 * time.Millisecond
-	// A handshake is TCP's, HELLO, CLIENT SETINFO, and the command that asks who the server is.
-	const handshake = 4
+	// A handshake is TCP's, HELLO, and one for all that follows it.
+	const handshake = 3
 	for _, mayAskID := range []bool{true, false} {
-		for seeds, want := range map[int]int{1: 2*handshake + 1, 3: handshake + 1} {
+		for seeds, want := range map[int]int{1: 2*handshake + 2, 3: handshake + 2} {
 			runInBubble(t, fmt.Sprintf("%d seeds, may ask the ID: %v", seeds, mayAskID), func(t *testing.T) {
 				board, nodes := newSwitchboard(), []*poser{startPoser(t, "a"), startPoser(t, "b"), startPoser(t, "c")}
 				var addrs []string
@@ -30,7 +30,7 @@ func TestTheFirstCallDialsEachNodeOnceAndTakesNoRoundTripToLearnWhoItIs(t *testi
 					addrs = append(addrs, p.addr)
 					board.SetLatency(p.addr, roundTrip)
 				}
-				f, start := board.client(t, rig.Open, addrs[:seeds], nil), time.Now()
+				f, start := board.client(t, rig.Open, addrs[:seeds], nil, func(o *redis.ClusterOptions) { o.ClientName = "named" }), time.Now()
 				f.requireHits(keysOf("key:", 30)...)
 				assert.Equal(t, time.Duration(want)*roundTrip, time.Since(start))
 				f.awaitIdle()

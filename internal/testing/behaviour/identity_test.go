@@ -188,18 +188,26 @@ func TestAColdClientBelievesMostOfItsSeeds(t *testing.T) {
 }
 
 func TestAClientThatBeganWithAForgottenNodesLayoutRecovers(t *testing.T) {
-	rig.Bubble(t, func(t *testing.T) {
-		keys, board, forgotten := keysOf("key:", 30), newSwitchboard(), startPoser(t, "forgotten")
-		cluster := filledCluster(t, keys)
-		ours := listingsOf(t, cluster)
-		forgotten.tells(primariesOnly(forgotten.listing, deadListing(t, ours[1].id), deadListing(t, ours[2].id))...)
-		board.SetLatency(ours[0].addr, time.Millisecond)
-		f := board.client(t, rig.Open, []string{forgotten.addr, ours[0].addr}, nil)
-		f.requireHitsWithin(2*time.Second, keys)
-		require.Positive(t, forgotten.takeServed(), "of two seeds, the first to answer is believed")
-		f.requireHits(keys...)
-		assert.Zero(t, forgotten.takeServed())
-	})
+	for _, otherSeedIsUp := range []bool{true, false} {
+		runInBubble(t, fmt.Sprint("the other seed is up: ", otherSeedIsUp), func(t *testing.T) {
+			keys, board, forgotten := keysOf("key:", 30), newSwitchboard(), startPoser(t, "forgotten")
+			cluster := filledCluster(t, keys)
+			ours := listingsOf(t, cluster)
+			forgotten.tells(primariesOnly(forgotten.listing, deadListing(t, ours[1].id), deadListing(t, ours[2].id))...)
+			board.SetLatency(ours[0].addr, time.Millisecond)
+			f := board.client(t, rig.Open, []string{forgotten.addr, ours[0].addr}, nil)
+			if !otherSeedIsUp {
+				require.NoError(t, cluster.Stop(0))
+				_, _ = f.GetMany(t.Context(), keys)
+				require.Positive(t, forgotten.takeServed(), "the only seed that answers is believed")
+				require.NoError(t, cluster.Restart(0))
+				f.requireHitsWithin(2*time.Second, keys)
+				forgotten.takeServed()
+			}
+			f.requireHits(keys...)
+			assert.Zero(t, forgotten.takeServed(), "the cluster's other primaries break the tie")
+		})
+	}
 }
 
 func TestOneNodesOddLayoutDoesNotReplaceOneThatWorks(t *testing.T) {

@@ -1,17 +1,12 @@
 package behaviour
 
 import (
-	"context"
 	"errors"
-	"net"
-	"strconv"
-	"strings"
-	"sync"
+	"fmt"
 	"sync/atomic"
 	"testing"
 	"time"
 
-	"github.com/alicebob/miniredis/v2/proto"
 	"github.com/redis/go-redis/v9"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -118,152 +113,200 @@ func TestSentinelTakesCallsScansAndTrackersThroughAFailover(t *testing.T) {
 	}
 }
 
-// A scriptedSentinel names the primary that it is told to. It confirms no
-// subscription, and sends each one notice when notices is closed.
-type scriptedSentinel struct {
-	*scripted
-	mu             sync.Mutex
-	notices        chan struct{}
-	primary, peer  string
-	chosen         string // the replica that it is about to promote
-	epoch, queries int
-}
-
-func startScriptedSentinel(t *testing.T, primary string, epoch int) *scriptedSentinel {
-	s := &scriptedSentinel{primary: primary, epoch: epoch, notices: make(chan struct{})}
-	s.scripted = startScripted(t, func(args []string) string {
-		if args[0] == "subscribe" {
-			select {
-			case <-s.notices:
-			case <-t.Context().Done():
+func TestAColdClientFollowsMostSentinelsAndTheNewestEpochAmongThem(t *testing.T) {
+	for name, c := range map[string]struct {
+		sentinels int
+		first     func(s *sentinelScene) sentinelView // of the nearest Sentinel
+		want      string                              // "" for an error that names both
+	}{
+		"one of three names the replica": {3, func(s *sentinelScene) sentinelView { return viewOf(s.next, s.old, 1) }, "old"},
+		"one of two names the replica":   {2, func(s *sentinelScene) sentinelView { return viewOf(s.next, s.old, 1) }, ""},
+		"one of three is a stranger":     {3, strangersView, "old"},
+		"one of two is a stranger":       {2, strangersView, ""},
+		"one of three has promoted it":   {3, promotedView, "next"},
+		"one of two has promoted it":     {2, promotedView, "next"},
+	} {
+		runInBubble(t, name, func(t *testing.T) {
+			s := startSentinelScene(t, c.sentinels)
+			s.sentinels[0].believes(c.first(s))
+			for _, addr := range s.addrs()[1:] {
+				s.SetLatency(addr, 100*time.Millisecond)
 			}
-			return proto.Strings("message", args[1], "")
-		}
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		switch strings.ToLower(args[0] + " " + args[1]) {
-		case "sentinel master":
-			flags := map[bool]string{false: "master", true: "master,failover_in_progress"}[s.chosen != ""]
-			return proto.Strings("config-epoch", strconv.Itoa(s.epoch), "flags", flags)
-		case "sentinel replicas":
-			host, port, _ := net.SplitHostPort(s.chosen)
-			return proto.Array(proto.Strings("ip", host, "port", port, "flags", "slave,promoted"))
-		case "sentinel get-master-addr-by-name":
-			s.queries++
-			host, port, _ := net.SplitHostPort(s.primary)
-			return proto.Strings(host, port)
-		case "sentinel sentinels":
-			if host, port, err := net.SplitHostPort(s.peer); err == nil {
-				return proto.Array(proto.Strings("ip", host, "port", port, "flags", "sentinel"))
+			f := s.open()
+			if c.want != "" {
+				repeat(10*time.Second, func() { require.Equal(t, c.want, whoAnswers(f)) })
+				assert.LessOrEqual(t, s.sentinels[0].queries, 15, "about one a second")
+				return
 			}
-			return proto.Array()
-		}
-		return "-ERR unknown command\r\n"
-	})
-	return s
-}
-
-func (s *scriptedSentinel) change(edit func()) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	edit()
-}
-
-// sentinelScene has two servers, each of which answers a GET with its name.
-type sentinelScene struct{ old, promoted *scripted }
-
-func startSentinelScene(t *testing.T) sentinelScene {
-	return sentinelScene{startScripted(t, always(proto.String("old"))), startScripted(t, always(proto.String("promoted")))}
-}
-
-func openScriptedSentinels(t *testing.T, sentinels ...*scriptedSentinel) *fixture {
-	o := &redis.UniversalOptions{MasterName: "main", Dialer: rig.Dial}
-	for _, s := range sentinels {
-		o.Addrs = append(o.Addrs, s.addr)
+			results, err := f.PutMany(t.Context(), itemsOf([]string{"key"}, 0))
+			requireAll(t, redisbatch.Failed, results)
+			assert.True(t, redisbatch.Retryable(err))
+			for _, addr := range s.addrs() {
+				assert.ErrorContains(t, err, addr)
+			}
+		})
 	}
-	return openUniversal(t, o, nil)
 }
 
-func whoAnswers(f *fixture) string { return string(f.do(redisbatch.Get("key"))[0].Value) }
+func strangersView(s *sentinelScene) sentinelView {
+	return viewOf(startRoleServer(s.t, "stranger", false), startRoleServer(s.t, "stranger's replica", true), 4)
+}
 
-func TestOfSentinelsThatDisagreeTheHighestEpochIsBelieved(t *testing.T) {
+func promotedView(s *sentinelScene) sentinelView {
+	s.next.setReplica(false)
+	return viewOf(s.next, s.old, 2)
+}
+
+func TestAClientLeavesForAnotherDeploymentOnlyWhenItsOwnHasGone(t *testing.T) {
 	rig.Bubble(t, func(t *testing.T) {
-		scene := startSentinelScene(t)
-		stale, informed := startScriptedSentinel(t, scene.old.addr, 1), startScriptedSentinel(t, scene.promoted.addr, 2)
-		time.AfterFunc(50*time.Millisecond, informed.freeze()) // The stale one answers first.
-		f := openScriptedSentinels(t, stale, informed)
-		for range 20 {
-			require.Equal(t, "promoted", whoAnswers(f))
-			time.Sleep(time.Second / 2)
+		s := startSentinelScene(t, 3)
+		f := s.open()
+		require.Equal(t, "old", whoAnswers(f))
+		stranger := strangersView(s)
+		for _, sentinel := range s.sentinels {
+			sentinel.believes(stranger)
+			repeat(10*time.Second, func() { require.Equal(t, "old", whoAnswers(f)) })
 		}
+		s.DropPackets(s.old.addr)
+		time.Sleep(3 * time.Second)
+		s.Heal(s.old.addr)
+		repeat(10*time.Second, func() { require.Equal(t, "old", whoAnswers(f), "a short silence is not enough") })
 
-		// Sentinels that are set up anew count from 0.
-		for _, s := range []*scriptedSentinel{stale, informed} {
-			s.change(func() { s.primary, s.epoch = scene.old.addr, 0 })
-		}
-		time.Sleep(time.Second + time.Millisecond)
-		assert.Equal(t, "old", whoAnswers(f))
-		stale.change(func() { assert.LessOrEqual(t, stale.queries, 15, "about one a second") })
+		s.DropPackets(s.old.addr)
+		time.Sleep(10 * time.Second)
+		assert.Equal(t, "stranger", whoAnswers(f))
 	})
 }
 
-func TestTheChosenReplicaIsUsedAtOnceAndLeftIfTheFailoverIsAbandoned(t *testing.T) {
-	rig.Bubble(t, func(t *testing.T) {
-		scene := startSentinelScene(t)
-		other, leader := startScriptedSentinel(t, scene.old.addr, 1), startScriptedSentinel(t, scene.old.addr, 1)
-		f := openScriptedSentinels(t, other, leader)
-		require.Equal(t, "old", whoAnswers(f))
-		time.Sleep(time.Second / 2)
-		leader.change(func() { leader.chosen = scene.promoted.addr })
-		close(leader.notices)
-		time.Sleep(time.Millisecond)
-		assert.Equal(t, "promoted", whoAnswers(f))
+func TestAClientGoesBackToAnOlderEpochOnlyOnTheWordOfMostSentinels(t *testing.T) {
+	for _, seeds := range []int{3, 1} {
+		runInBubble(t, fmt.Sprint(seeds, " seeds"), func(t *testing.T) {
+			s := startSentinelScene(t, 3)
+			addrs := s.addrs()
+			f := s.open(addrs[:seeds]...)
+			require.Equal(t, "old", whoAnswers(f))
+			s.failOver(0, 1)
+			time.Sleep(time.Millisecond)
+			require.Equal(t, "next", whoAnswers(f))
 
-		leader.change(func() { leader.chosen = "" })
-		time.Sleep(time.Second)
-		assert.Equal(t, "old", whoAnswers(f))
+			// The first address now leads to the one that has not heard, as a balancer's may.
+			s.point(addrs[0], addrs[2])
+			s.ForgetAndReset(addrs[0])
+			if seeds > 1 {
+				s.DropPackets(addrs[0])
+			}
+			s.DropPackets(addrs[1])
+			repeat(70*time.Second, func() { require.Equal(t, "next", whoAnswers(f)) })
+
+			// Sentinels that are set up anew count from 0.
+			for _, sentinel := range s.sentinels {
+				s.Heal(sentinel.addr)
+				sentinel.believes(viewOf(s.old, s.next, 0))
+			}
+			if seeds == 1 { // One is no majority of three, until the server itself agrees.
+				repeat(10*time.Second, func() { require.Equal(t, "next", whoAnswers(f)) })
+				s.next.setReplica(true)
+			}
+			time.Sleep(40 * time.Second) // the stand-ins' time
+			assert.Equal(t, "old", whoAnswers(f))
+		})
+	}
+}
+
+func TestWritesStopWhileAReplicaIsPromotedAndNoReadMovesBeforeItIs(t *testing.T) {
+	for _, finishes := range []bool{true, false} {
+		runInBubble(t, fmt.Sprint("finishes ", finishes), func(t *testing.T) {
+			s := startSentinelScene(t, 3)
+			f := s.open()
+			require.Equal(t, redisbatch.OK, tryPut(f).Status)
+			s.old.takeCounts()
+			view := viewOf(s.old, s.next, 1)
+			view.chosen = s.next.addr
+			s.sentinels[2].believes(view)
+			time.Sleep(time.Millisecond)
+			start := time.Now()
+
+			refused := tryPut(f)
+			assert.Equal(t, redisbatch.Failed, refused.Status)
+			assert.ErrorContains(t, refused.Err, "promoting")
+			assert.True(t, redisbatch.Retryable(refused.Err))
+			assert.Equal(t, "old", whoAnswers(f))
+			if finishes { // Sentinel has yet to notice.
+				s.next.setReplica(false)
+				time.Sleep(25 * time.Millisecond)
+				repeat(5*time.Second, func() {
+					require.Equal(t, redisbatch.OK, tryPut(f).Status)
+					require.Equal(t, "next", whoAnswers(f))
+				})
+				_, writes := s.old.takeCounts()
+				assert.Zero(t, writes)
+				return
+			}
+			repeat(10*time.Second, func() {
+				require.True(t, tryPut(f).Status == redisbatch.OK || time.Since(start) < 2*time.Second)
+				require.Equal(t, "old", whoAnswers(f))
+			})
+		})
+	}
+}
+
+func TestAUserWhoMayAskOnlyForThePrimaryFollowsMostSentinels(t *testing.T) {
+	rig.Bubble(t, func(t *testing.T) {
+		s := startSentinelScene(t, 3)
+		for _, sentinel := range s.sentinels {
+			sentinel.onlyNames = true
+		}
+		f := s.open()
+		require.Equal(t, "old", whoAnswers(f))
+		for informed, want := range []string{"old", "next", "next"} {
+			s.failOver(informed)
+			time.Sleep(time.Second)
+			assert.Equal(t, want, whoAnswers(f))
+		}
 	})
 }
 
 func TestASilentSentinelCostsLittleAndItsPeerStandsIn(t *testing.T) {
 	rig.Bubble(t, func(t *testing.T) {
-		scene := startSentinelScene(t)
-		frozen, listed, unlisted := startScriptedSentinel(t, "", 0), startScriptedSentinel(t, scene.old.addr, 1), startScriptedSentinel(t, scene.promoted.addr, 2)
-		listed.change(func() { listed.peer = unlisted.addr })
-		defer frozen.freeze()()
-		f, start := openScriptedSentinels(t, frozen, listed), time.Now()
+		s := startSentinelScene(t, 4)
+		addrs := s.addrs()
+		s.DropPackets(addrs[0])
+		start := time.Now()
+		assert.Equal(t, "old", whoAnswers(s.open(addrs[:2]...)))
+		assert.Equal(t, time.Second, time.Since(start), "the other of two could still make a tie")
+		f := s.open(addrs[:3]...)
 		assert.Equal(t, "old", whoAnswers(f))
-		assert.Less(t, time.Since(start), deadline)
+		assert.Equal(t, time.Second, time.Since(start), "two of three are enough")
 
-		defer listed.freeze()()
+		s.DropPackets(addrs[1])
+		s.DropPackets(addrs[2])
+		s.failOver(3)
 		time.Sleep(7 * time.Second)
-		assert.Equal(t, "promoted", whoAnswers(f))
+		assert.Equal(t, "next", whoAnswers(f))
 
-		defer unlisted.freeze()()
+		s.DropPackets(addrs[3])
 		time.Sleep(time.Minute)
-		assert.Equal(t, "promoted", whoAnswers(f), "without any Sentinel the last primary stays")
-		require.NoError(t, f.Close())
-		time.Sleep(time.Millisecond)
-		assert.Zero(t, f.goroutines())
+		assert.Equal(t, "next", whoAnswers(f), "without any Sentinel the last primary stays")
 	})
 }
 
 func TestSentinelsThatAreAllDownAreNamedAndWaitedFor(t *testing.T) {
 	rig.Bubble(t, func(t *testing.T) {
-		s := startScriptedSentinel(t, startSentinelScene(t).old.addr, 1)
-		var up atomic.Bool
-		f := openUniversal(t, &redis.UniversalOptions{MasterName: "main", Addrs: []string{s.addr}, Dialer: func(ctx context.Context, network, addr string) (net.Conn, error) {
-			if !up.Load() {
-				return dialOnly(nil)(ctx, network, addr)
-			}
-			return rig.Dial(ctx, network, addr)
-		}}, nil)
+		s := startSentinelScene(t, 1)
+		addr := s.addrs()[0]
+		s.point(addr, deadListing(t, "").addr)
+		f := s.open()
 		_, err := f.GetMany(t.Context(), []string{"key"})
-		assert.ErrorContains(t, err, s.addr+": asking Sentinel")
+		assert.ErrorContains(t, err, addr+": asking Sentinel: dial")
 		assert.True(t, redisbatch.Retryable(err), err)
-		up.Store(true)
+		s.point(addr, addr)
 		time.Sleep(time.Second)
 		assert.Equal(t, "old", whoAnswers(f))
+
+		require.NoError(t, f.Close())
+		time.Sleep(time.Millisecond)
+		assert.Zero(t, f.goroutines())
+		assert.Zero(t, s.OpenConns(addr))
 	})
 }
 
@@ -275,12 +318,13 @@ func TestAScanOutwaitsASlowSentinelFailover(t *testing.T) {
 		for _, key := range keys {
 			require.NoError(t, promoted.Set(key, "v"))
 		}
-		s := startScriptedSentinel(t, old.addr, 1)
-		f := openScriptedSentinels(t, s)
+		s := startSentinelScene(t, 1)
+		s.sentinels[0].believes(sentinelView{primary: old.addr, replicas: []string{promoted.addr}, epoch: 1})
+		f := s.open()
 		assert.Equal(t, []redisbatch.Status{redisbatch.NotFound}, statuses(f.do(redisbatch.Get(keys[0]))))
 		defer old.freeze()()
 		start := time.Now()
-		time.AfterFunc(35*time.Second, func() { s.change(func() { s.primary, s.epoch = promoted.addr, 2 }) })
+		time.AfterFunc(35*time.Second, func() { s.sentinels[0].believes(sentinelView{primary: promoted.addr, epoch: 2}) })
 		requireScanned(t, keys, scanAll(f, redisbatch.ScanOptions{}, nil))
 		assert.Less(t, time.Since(start), 42*time.Second, "the failover, a second to hear of it, and one read timeout")
 	})
