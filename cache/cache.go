@@ -4,22 +4,27 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"reflect"
+	"maps"
+	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/redisbatch/redisbatch"
+	"github.com/redisbatch/redisbatch/internal/callback"
+	"github.com/redisbatch/redisbatch/internal/deepcopy"
 )
 
 // Cache is a typed cache in Redis. It is safe for concurrent use. When some keys
 // fail, a method's error is a [KeyErrors].
 type Cache[K comparable, V any] struct {
 	cfg       Config[K, V]
-	plain     bool // copies of a V share nothing that can change
+	loader    loader[K, V] // Config.Load
+	flat      bool         // assigning a V copies all of it that can change
 	counters  counters
+	life      *lifetime
 	store     store
-	table     *table[K, V]
+	backlog   backlog
+	table     table[K, V]
 	refresher *refresher[K, V] // nil without RefreshAfter
 	local     *local[V]        // nil without Config.Local
 	closeOnce sync.Once
@@ -34,22 +39,19 @@ func New[K comparable, V any](c *redisbatch.Client, cfg Config[K, V]) (*Cache[K,
 	if err := cfg.resolve(); err != nil {
 		return nil, err
 	}
-	cache := &Cache[K, V]{cfg: cfg, table: newTable[K, V](cfg.MaxConcurrentLoads)}
+	cache := &Cache[K, V]{cfg: cfg, loader: loader[K, V]{cfg.Load, cfg.MergeLoads}, flat: deepcopy.New[V](false) != nil, life: newLifetime()}
 	cache.store = store{client: c, timeout: cfg.RedisTimeout, counters: &cache.counters}
-	_, cache.plain = plainSize(reflect.Zero(reflect.TypeFor[V]()))
+	cache.backlog = backlog{store: &cache.store, life: cache.life}
+	cache.table.init(cfg.MaxConcurrentLoads)
 	if cfg.RefreshAfter > 0 {
-		cache.refresher = newRefresher(cache)
+		cache.refresher = &refresher[K, V]{Cache: cache, putOff: map[string]unixMilli{}}
 	}
 	if cfg.Local != nil {
-		var decoder Codec[V]
-		if cache.plain {
-			decoder = cfg.Codec
-		}
 		var err error
-		if cache.local, err = newLocal(c, *cfg.Local, decoder, cache.absorb); err != nil {
+		if cache.local, err = newLocal(c, *cfg.Local, cfg.Codec, cache.report); err != nil {
 			return nil, fmt.Errorf("cache: Config.Local: %w", err)
 		}
-		cache.store.onWrite = cache.local.forget // the server's notice may come after the next read
+		cache.store.onWrite = cache.local.forget // The server's notice may come after the next read.
 	}
 	return cache, nil
 }
@@ -59,121 +61,155 @@ func New[K comparable, V any](c *redisbatch.Client, cfg Config[K, V]) (*Cache[K,
 // before closing the Client, or other processes wait for the leases to run out.
 //
 // It returns within about 2 s, even if Redis is silent or a Load ignores its
-// context. OnError is told of leases that could not be given up. Calling it again
-// does nothing, and the error is always nil.
+// context. OnError is told of leases and invalidated keys that it could not remove.
+// Calling it again does nothing, and the error is always nil.
 //
 // Calls that are waiting for a load fail. Later calls still read and write Redis,
 // but what they load is not stored, and Refresh fails.
 func (c *Cache[K, V]) Close() error {
 	c.closeOnce.Do(func() {
+		c.life.close()
 		if c.local != nil {
-			defer c.local.close()
+			c.local.close()
 		}
-		c.table.close()
+		c.report(context.Background(), c.backlog.err())
 	})
 	return nil
 }
 
 // Get is [Cache.GetMany] for one key.
 func (c *Cache[K, V]) Get(ctx context.Context, key K) (v V, found bool, err error) {
-	values, err := c.GetMany(ctx, []K{key})
-	v, found = values[key]
-	return v, found, err
+	return read[K, V]{c, ctx, c.loader}.one(key)
 }
 
 // GetMany returns the values of keys, from Redis or else from Load. It always
 // returns what it has, also with an error. A key that is in neither the map nor
 // the error does not exist, or, without Load, is not cached.
 func (c *Cache[K, V]) GetMany(ctx context.Context, keys []K) (map[K]V, error) {
-	r := c.newRead(ctx)
-	if misses := r.look(keys); len(misses) > 0 && c.cfg.Load != nil {
-		newWait(r).run(misses)
+	return read[K, V]{c, ctx, c.loader}.many(keys)
+}
+
+// GetOrLoad is [Cache.GetManyOrLoad] for one key.
+func (c *Cache[K, V]) GetOrLoad(ctx context.Context, key K, load func(context.Context) (v V, found bool, err error)) (v V, found bool, err error) {
+	if load == nil {
+		return v, false, errNoLoader
 	}
-	return r.values, r.errs.orNil()
+	return read[K, V]{c, ctx, loader[K, V]{load: func(ctx context.Context, _ []K) (map[K]V, error) {
+		v, found, err := load(ctx)
+		if err != nil || !found {
+			return nil, RowErrors[K]{key: err}
+		}
+		return map[K]V{key: v}, nil
+	}}}.one(key)
+}
+
+// GetManyOrLoad is [Cache.GetMany] with a loader for this call, in place of
+// Config.Load, which may be nil.
+//
+// load is treated as Load is, with the same leases and limits, and is never merged
+// with another call's. So it must use the context that it is given, and can run after
+// this call has returned. Calls that want one key share a load, whosever it is.
+func (c *Cache[K, V]) GetManyOrLoad(ctx context.Context, keys []K, load func(context.Context, []K) (map[K]V, error)) (map[K]V, error) {
+	if load == nil {
+		return map[K]V{}, errNoLoader
+	}
+	return read[K, V]{c, ctx, loader[K, V]{load: load}}.many(keys)
+}
+
+// Put is [Cache.PutMany] for one key, with a TTL of its own, of which Jitter takes
+// at most half. 0 means the Config's, and any other must be at least 1 ms.
+func (c *Cache[K, V]) Put(ctx context.Context, key K, value V, ttl time.Duration) error {
+	if !validDuration(ttl) {
+		return KeyErrors[K]{key: fmt.Errorf("cache: Put's ttl is %v: %s", ttl, durationRule)}
+	}
+	return c.put(ctx, map[K]V{key: value}, ttl)
 }
 
 // PutMany stores values unconditionally. It can undo a [Cache.Invalidate] that
 // came after the values were read; [Cache.Refresh] cannot.
 func (c *Cache[K, V]) PutMany(ctx context.Context, values map[K]V) error {
-	var errs KeyErrors[K]
-	keys, puts, now := make([]K, 0, len(values)), newStep(len(values), true), milli(time.Now())
-	for key, value := range values {
-		stored, ttl, err := c.encode(key, value, now)
-		if err != nil {
-			errs.add(key, err)
-			continue
-		}
-		name := c.cfg.Key(key)
-		keys = append(keys, key)
-		puts.add(name, redisbatch.Put(name, stored, ttl), len(stored))
-	}
-	return c.write(ctx, keys, puts, redisBudget(ctx), errs)
+	return c.put(ctx, values, 0)
 }
 
-// minInvalidate is the time that Invalidate gets when its deadline is about to pass.
-const minInvalidate = 100 * time.Millisecond
+func (c *Cache[K, V]) put(ctx context.Context, values map[K]V, ownTTL time.Duration) error {
+	items := itemsOf[K, V](slices.AppendSeq(make([]K, 0, len(values)), maps.Keys(values)), c.cfg.Key)
+	puts := newStep(len(items), true)
+	now := milli(time.Now())
+	for i := range items {
+		it := &items[i]
+		if it.err != nil {
+			continue
+		}
+		stored, ttl, err := c.encode(it.key, values[it.key], ownTTL, now)
+		if it.err = err; err == nil {
+			puts.add(it.name, redisbatch.Put(it.name, stored, ttl), len(stored))
+		}
+	}
+	results := c.backlog.overwrite(ctx, puts, budgetUntil(deadlineOf(ctx)))
+	for i := range items {
+		if items[i].err == nil {
+			items[i].err = results[0].Err
+			results = results[1:]
+		}
+	}
+	return errorsOf(items)
+}
 
 // Invalidate removes keys, and with them the leases of loads that are running.
-// Call it after changing the source. A key in the error may still be cached.
+// Call it after changing the source.
 //
 // The source has changed whether or not the caller is still there, so Invalidate
 // goes ahead even if ctx has ended. [Config.RedisTimeout] says how long it waits.
+//
+// This Cache stops serving a key that is in the error, and keeps trying to delete
+// it until Close. Other processes may serve it until then. A Cache remembers up to
+// 100,000 such keys, and the error of any further one says that it was not remembered.
 func (c *Cache[K, V]) Invalidate(ctx context.Context, keys ...K) error {
-	keys = distinct(keys)
-	deletes := newStep(len(keys), true)
-	for _, key := range keys {
-		name := c.cfg.Key(key)
-		deletes.add(name, redisbatch.Delete(name), 0)
+	items := itemsOf[K, V](keys, c.cfg.Key)
+	deletes := newStep(len(items), true)
+	for i := range items {
+		deletes.add(items[i].name, redisbatch.Delete(items[i].name), 0)
 	}
-	budget := redisBudget(ctx)
-	if budget > 0 {
-		budget = max(budget, minInvalidate)
+	budget := max(budgetUntil(deadlineOf(ctx)), minBudget)
+	for i, result := range c.backlog.overwrite(context.WithoutCancel(ctx), deletes, budget) {
+		it := &items[i]
+		if it.err = result.Err; it.err != nil && !c.backlog.add(it.name, nil) {
+			it.err = fmt.Errorf("%w: %w", errForgotten, it.err)
+		}
 	}
-	return c.write(context.WithoutCancel(ctx), keys, deletes, budget, nil)
+	return errorsOf(items)
 }
 
 // Refresh loads keys and stores them, whether or not they were cached. It is the
 // safe way to warm a cache. Readers get the old value meanwhile, and it stays if
 // the load fails. A key of another Redis type is left alone.
 //
-// A later Refresh or Invalidate of a key overrides one that is under way, which
-// then stores nothing and reports no error. So after changing the source, call
-// [Cache.Invalidate].
+// A later Refresh or Invalidate of a key overrides one that is under way. But if
+// Refresh returns nil, the value that it found has gone, or is still the source's.
 func (c *Cache[K, V]) Refresh(ctx context.Context, keys []K) error {
 	if c.cfg.Load == nil {
 		return errors.New("cache: Refresh needs Config.Load")
 	}
-	w := newWait(c.newRead(ctx))
-	if w.afterClose() {
+	if c.life.closed() {
 		return errClosed
 	}
-	keys = distinct(keys)
-	misses := make([]miss[K, V], len(keys))
-	for i, key := range keys {
-		misses[i] = miss[K, V]{key: key, name: c.cfg.Key(key), state: stateRefresh}
-	}
-	w.run(misses)
-	return w.read.errs.orNil()
-}
-
-func (c *Cache[K, V]) newRead(ctx context.Context) *read[K, V] {
-	return &read[K, V]{cache: c, ctx: ctx, began: c.table.clock.Load()}
-}
-
-// write runs s, which has one op for each key, and adds those that fail to errs.
-func (c *Cache[K, V]) write(ctx context.Context, keys []K, s *step, budget time.Duration, errs KeyErrors[K]) error {
-	results, _ := c.store.run(ctx, s, budget)
-	for i := range results {
-		if err := results[i].Err; err != nil {
-			errs.add(keys[i], err)
+	items := itemsOf[K, V](keys, c.cfg.Key)
+	for range 2 { // The second round is for keys whose lease went to a reload that stored nothing.
+		var misses []miss[K, V]
+		for i := range items {
+			if it := &items[i]; !it.done || errors.Is(it.err, errOvertaken) {
+				it.done = false
+				misses = append(misses, miss[K, V]{item: it, state: stateRefresh})
+			}
 		}
+		runCall(read[K, V]{c, ctx, c.loader}, LoadRefresh, c.table.clock.Load(), misses)
 	}
-	return errs.orNil()
+	return errorsOf(items)
 }
 
 // encode returns what to store for a value, and for how long. The bytes may be
-// the value's own.
-func (c *Cache[K, V]) encode(key K, value V, now unixMilli) ([]byte, time.Duration, error) {
+// the value's own. ownTTL is as for Put.
+func (c *Cache[K, V]) encode(key K, value V, ownTTL time.Duration, now unixMilli) ([]byte, time.Duration, error) {
 	payload, err := c.cfg.Codec.Marshal(value)
 	if err != nil {
 		c.counters.codecErrors.Add(1)
@@ -183,72 +219,19 @@ func (c *Cache[K, V]) encode(key K, value V, now unixMilli) ([]byte, time.Durati
 	if c.cfg.RefreshAfter > 0 {
 		stored = withStamp(stored, stamp{stored: now})
 	}
-	ttl, err := c.cfg.valueTTL(key, value)
+	ttl, err := c.cfg.valueTTL(key, value, ownTTL)
 	return stored, ttl, err
 }
 
-// absorb reports err, if there is one, to OnError.
-func (c *Cache[K, V]) absorb(ctx context.Context, err error) {
+// report tells OnError of err, if there is one.
+func (c *Cache[K, V]) report(ctx context.Context, err error) {
 	if err != nil && c.cfg.OnError != nil {
-		_ = isolate(func() { c.cfg.OnError(ctx, err) }) // there is nobody left to tell
+		_ = callback.Isolate(func() error { // If it panics, there is nobody left to tell.
+			c.cfg.OnError(ctx, err)
+			return nil
+		})
 	}
-}
-
-// Stats counts what a [Cache] has done since it was made.
-type Stats struct {
-	Hits   uint64 // keys whose value or absence was there at a call's first look
-	Misses uint64 // all other keys asked for
-
-	LocalHits uint64 // those of Hits that came from the process's memory
-
-	Loads      uint64 // calls of Load
-	LoadedKeys uint64 // keys given to Load
-	LoadErrors uint64 // calls of Load that failed, panicked or timed out
-
-	Waits         uint64 // keys for which a call found another's lease, or shared another's load
-	RejectedFills uint64 // loaded keys not stored because their lease was gone
-
-	RedisErrors uint64 // keys for which a call to Redis failed
-	CodecErrors uint64 // values that did not encode or decode
-}
-
-type counters struct {
-	hits, localHits, misses, loads, loadedKeys, loadErrors, waits, rejectedFills, redisErrors, codecErrors atomic.Uint64
 }
 
 // Stats returns a snapshot of the counters.
-func (c *Cache[K, V]) Stats() Stats {
-	n := &c.counters
-	return Stats{
-		Hits: n.hits.Load(), Misses: n.misses.Load(), LocalHits: n.localHits.Load(),
-		Loads: n.loads.Load(), LoadedKeys: n.loadedKeys.Load(), LoadErrors: n.loadErrors.Load(),
-		Waits: n.waits.Load(), RejectedFills: n.rejectedFills.Load(),
-		RedisErrors: n.redisErrors.Load(), CodecErrors: n.codecErrors.Load(),
-	}
-}
-
-// distinct returns keys without repeats, in a new slice.
-func distinct[K comparable](keys []K) []K {
-	seen, unique := make(map[K]bool, len(keys)), make([]K, 0, len(keys))
-	for _, key := range keys {
-		if !seen[key] {
-			seen[key], unique = true, append(unique, key)
-		}
-	}
-	return unique
-}
-
-// await waits for done, alarm or the end of ctx, and reports whether done is closed.
-func await(ctx context.Context, done <-chan struct{}, alarm <-chan time.Time) bool {
-	select {
-	case <-done:
-	case <-alarm:
-	case <-ctx.Done():
-	}
-	select {
-	case <-done:
-		return true
-	default:
-		return false
-	}
-}
+func (c *Cache[K, V]) Stats() Stats { return c.counters.snapshot() }

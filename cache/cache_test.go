@@ -98,21 +98,33 @@ func TestJitterOnlyShortensTTLs(t *testing.T) {
 	})
 }
 
-func TestRowsReturnedWithAnErrorAreCachedAndTheRestAreErrors(t *testing.T) {
+func TestRowsReturnedWithAnErrorAreNeitherServedNorCached(t *testing.T) {
 	eachMode(t, func(t *testing.T, w *world, mode func(*config)) {
-		broken := errors.New("a shard of the source is down")
 		c := w.cache(mode, func(cfg *config) { cfg.NotFoundTTL = time.Hour }, loading(func(context.Context, []string) (map[string]string, error) {
-			return valuesOf("a", "unasked"), broken
+			return map[string]string{"a": "cut sh", "unasked": "x"}, errBroken
 		}))
-		values, err := c.GetMany(t.Context(), []string{"a", "secret"})
-		assert.Equal(t, valuesOf("a"), values)
-		var errs KeyErrors[string]
-		require.ErrorAs(t, err, &errs)
-		assert.Equal(t, []string{"secret"}, slices.Collect(maps.Keys(errs)))
-		assert.ErrorIs(t, err, broken)
+		keys := []string{"a", "secret"}
+		values, err := c.GetMany(t.Context(), keys)
+		assert.Empty(t, values)
+		assert.ElementsMatch(t, keys, failedKeys(err))
+		assert.ErrorIs(t, err, errBroken)
 		assert.NotContains(t, err.Error(), "secret")
-		assert.Equal(t, []string{valueOf("a"), "", ""}, []string{w.stored("a"), w.stored("secret"), w.stored("unasked")})
+		assert.Empty(t, w.stored("a")+w.stored("secret")+w.stored("unasked"))
+
+		w.store("a", "old")
+		assert.ErrorIs(t, c.Refresh(t.Context(), keys), errBroken)
+		assert.Equal(t, "old", w.stored("a"))
+
+		value, found, err := c.GetOrLoad(t.Context(), "b", func(context.Context) (string, bool, error) { return "cut sh", true, errBroken })
+		assert.ErrorIs(t, err, errBroken)
+		assert.False(t, found)
+		assert.Empty(t, value+w.stored("b"))
 	})
+}
+
+func failedKeys(err error) []string {
+	errs, _ := errors.AsType[KeyErrors[string]](err)
+	return slices.Collect(maps.Keys(errs))
 }
 
 // picky is String, except that it refuses what has "bad" in it and panics at "panic".
@@ -279,7 +291,6 @@ func TestNewNamesTheBadField(t *testing.T) {
 
 		"RefreshAfter is":    func(cfg *config) { cfg.RefreshAfter = -1 },
 		"RefreshAfter must":  func(cfg *config) { cfg.RefreshAfter, cfg.Load = cfg.TTL, failing },
-		"RefreshAfter needs": func(cfg *config) { cfg.RefreshAfter = time.Second },
 		"MaxLoadBatch":       func(cfg *config) { cfg.MaxLoadBatch = -1 },
 		"MaxConcurrentLoads": func(cfg *config) { cfg.MaxConcurrentLoads = -1 },
 		"Local.MaxBytes":     func(cfg *config) { cfg.Local = &LocalConfig{} },
@@ -289,6 +300,22 @@ func TestNewNamesTheBadField(t *testing.T) {
 		spoil(&cfg)
 		_, err := New(new(redisbatch.Client), cfg)
 		assert.ErrorContains(t, err, "Config."+field+" ")
+	}
+	for field, duration := range map[string]func(*config) *time.Duration{
+		"TTL":          func(cfg *config) *time.Duration { return &cfg.TTL },
+		"Jitter":       func(cfg *config) *time.Duration { return &cfg.Jitter },
+		"NotFoundTTL":  func(cfg *config) *time.Duration { return &cfg.NotFoundTTL },
+		"RefreshAfter": func(cfg *config) *time.Duration { return &cfg.RefreshAfter },
+		"LoadTimeout":  func(cfg *config) *time.Duration { return &cfg.LoadTimeout },
+		"RedisTimeout": func(cfg *config) *time.Duration { return &cfg.RedisTimeout },
+		"Local.MaxAge": func(cfg *config) *time.Duration { cfg.Local = &LocalConfig{MaxBytes: 1}; return &cfg.Local.MaxAge },
+	} {
+		for _, unitless := range []time.Duration{1, 3600, time.Millisecond - 1} {
+			cfg := config{Key: strings.ToLower, TTL: time.Hour}
+			*duration(&cfg) = unitless
+			_, err := New(new(redisbatch.Client), cfg)
+			assert.ErrorContains(t, err, "Config."+field+" is "+unitless.String())
+		}
 	}
 	_, err := New(nil, config{Key: strings.ToLower, TTL: time.Hour})
 	assert.ErrorContains(t, err, "Client is nil")
@@ -345,8 +372,8 @@ func TestRowErrorsFailOnlyTheirKeys(t *testing.T) {
 			"plain":     {rowErrs, []string{"bad"}},
 			"wrapped":   {fmt.Errorf("query: %w", rowErrs), []string{"bad"}},
 			"empty":     {RowErrors[string](nil), nil},
-			"joined":    {errors.Join(rowErrs, errBroken), []string{"bad", "absent"}},
-			"KeyErrors": {KeyErrors[string](rowErrs), []string{"bad", "absent"}},
+			"joined":    {errors.Join(rowErrs, errBroken), []string{"a", "bad", "absent"}},
+			"KeyErrors": {KeyErrors[string](rowErrs), []string{"a", "bad", "absent"}},
 		} {
 			c := w.cache(func(cfg *config) { cfg.NotFoundTTL = time.Hour }, loading(func(context.Context, []string) (map[string]string, error) {
 				return valuesOf("a"), tc.err
@@ -354,7 +381,8 @@ func TestRowErrorsFailOnlyTheirKeys(t *testing.T) {
 			keys := []string{"a", "bad", "absent"}
 			require.NoError(t, c.Invalidate(t.Context(), keys...))
 			values, err := c.GetMany(t.Context(), keys)
-			assert.Equal(t, valuesOf("a"), values, name)
+			assert.Equal(t, map[bool]string{false: valueOf("a")}[slices.Contains(tc.failed, "a")], values["a"], name)
+			assert.Equal(t, values["a"], w.stored("a"), name)
 			errs, _ := errors.AsType[KeyErrors[string]](err)
 			assert.ElementsMatch(t, tc.failed, slices.Collect(maps.Keys(errs)), name)
 			for _, key := range keys[1:] {
@@ -418,7 +446,7 @@ func TestInvalidateIsSentEvenIfItsContextHasEnded(t *testing.T) {
 }
 
 func TestUserCodeThatPanicsOrExitsOnTheCachesGoroutinesStrandsNobody(t *testing.T) {
-	for text, crash := range map[string]func(){"oh no": func() { panic("oh no") }, "exited": runtime.Goexit} {
+	for text, crash := range map[string]func(){"oh no": func() { panic("oh no") }, "ended its goroutine": runtime.Goexit} {
 		t.Run(text, func(t *testing.T) { each(t, func(t *testing.T, w *world) { testCrashes(t, w, text, crash) }) })
 	}
 }
@@ -474,12 +502,13 @@ func testCrashes(t *testing.T, w *world, text string, crash func()) {
 	var calls atomic.Int64
 	before := len(w.absorbedErrors())
 	c = w.cacheOn(w.hooked(redisbatch.Hooks{CallEnd: func(context.Context, redisbatch.CallEndInfo) {
-		if n := calls.Add(1); n == 2 || n == 3 { // the lease and the fill
+		if n := calls.Add(1); n == 2 || n == 3 { // the lease and its release
 			crash()
 		}
 	}}))
 	assert.Equal(t, valuesOf("b"), w.get(c, "b"))
 	assert.ErrorContains(t, errors.Join(w.absorbedErrors()[before:]...), text)
+	time.Sleep(4 * firstRetry) // The lease had no reply, so it is given up in the background.
 	assert.Empty(t, w.stored("b"))
 }
 

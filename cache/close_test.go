@@ -36,13 +36,13 @@ func ownGoroutines() (n int) {
 	return n
 }
 
-var libraryGoroutine = regexp.MustCompile(`created by .*\n.*/(cache|track)/[a-z]+\.go:|/internal/track\.`)
+var libraryGoroutine = regexp.MustCompile(`created by .*\n.*/(cache|callback|track)/[a-z]+\.go:|/internal/track\.`)
 
 func TestAfterCloseDuringALoadAnotherProcessDoesNotWait(t *testing.T) {
 	for _, caller := range []string{"waits", "has left"} {
 		for _, load := range []string{"heeds", "ignores"} {
 			t.Run("the caller "+caller+", and Load "+load+" its context", func(t *testing.T) {
-				each(t, func(t *testing.T, w *world) {
+				eachStyle(t, func(t *testing.T, w *world) {
 					client, stuck := w.client(), w.turnstile().load
 					if load == "ignores" {
 						stuck = w.stall().load
@@ -107,7 +107,7 @@ func TestCloseEndsPollsAndTracking(t *testing.T) {
 }
 
 func TestCloseIsBoundedWhenANodeIsSilent(t *testing.T) {
-	each(t, func(t *testing.T, w *world) {
+	eachStyle(t, func(t *testing.T, w *world) {
 		c, keys := w.cache(loading(w.turnstile().load)), []string{rig.KeysOn(w.cluster, 0, 1, "k")[0], rig.KeysOn(w.cluster, 1, 1, "k")[0]}
 		start(t.Context(), c, keys...)
 		w.await(func() bool { return c.Stats().Loads == 1 })
@@ -120,7 +120,7 @@ func TestCloseIsBoundedWhenANodeIsSilent(t *testing.T) {
 }
 
 func TestCloseMayBeCalledFromTheCachesOwnGoroutines(t *testing.T) {
-	each(t, func(t *testing.T, w *world) {
+	eachStyle(t, func(t *testing.T, w *world) {
 		var c *Cache[string, string]
 		c = w.cache(func(cfg *config) { cfg.OnLoad = func(context.Context, LoadInfo) { assert.NoError(t, c.Close()) } })
 		<-start(t.Context(), c, "k")
@@ -130,7 +130,7 @@ func TestCloseMayBeCalledFromTheCachesOwnGoroutines(t *testing.T) {
 }
 
 func TestAClosedCacheStillAnswersAndTakesNoLease(t *testing.T) {
-	each(t, func(t *testing.T, w *world) {
+	eachStyle(t, func(t *testing.T, w *world) {
 		c := w.cache(loading(func(ctx context.Context, keys []string) (map[string]string, error) {
 			assert.Empty(t, w.stored("cold"))
 			return w.load(ctx, keys)

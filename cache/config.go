@@ -6,30 +6,40 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
-	"reflect"
 	"time"
 
 	"github.com/redisbatch/redisbatch/internal/exactjson"
 )
 
-// Config describes a [Cache]. Its funcs must be safe for concurrent use.
+// Config describes a [Cache]. Its funcs must be safe for concurrent use. A duration
+// that is set must be at least 1 ms.
 type Config[K comparable, V any] struct {
-	// Key returns the Redis key for a key. Different keys need different names.
-	// It is required.
+	// Key returns the Redis key for a key. Different keys need different names:
+	// two that meet under one, in a call or while one is loaded, are errors. It is required.
 	Key func(K) string
 
 	// TTL is how long a value is kept. It is required.
 	TTL time.Duration
 
-	// Load reads keys from the source, and leaves out those that do not exist.
-	// It can fail single keys by returning [RowErrors]. If it is nil, the cache
-	// only gets and puts.
+	// Load reads keys from the source, and leaves out those that do not exist. If it is
+	// nil, only calls that bring their own loader load.
 	//
-	// It runs on a goroutine of its own, with the values of one caller's context,
-	// and gets only keys that this caller asked for. When others may be waiting for
-	// it, it outlives that caller. It may read other keys from the same Cache, if
-	// it passes its context on.
+	// If it returns an error, its rows may be cut short, so every key fails. It can fail
+	// single keys by returning [RowErrors]. A row that was not asked for is matched by
+	// its name. Otherwise OnError is told, and that load caches no absence.
+	//
+	// It runs on a goroutine of its own. Unless MergeLoads is set, it has the values of
+	// one caller's context, and gets only keys that this caller asked for. When others
+	// may be waiting for it, it outlives that caller. It may read other keys from the same
+	// Cache, if it passes its context on.
 	Load func(ctx context.Context, keys []K) (map[K]V, error)
+
+	// MergeLoads lets one Load have the keys of many calls, and then its context has none
+	// of their values. There is no timer: a miss loads at once while fewer than
+	// MaxConcurrentLoads are running (8 by default with this set), and otherwise joins
+	// the next load, up to MaxLoadBatch. Without that, it takes no more calls once it has
+	// 10,000 keys.
+	MergeLoads bool
 
 	// Codec converts values to and from bytes. The default is encoding/json, checked
 	// so that a hit is what Load gave: see promise 11. [JSON] is the same unchecked.
@@ -51,11 +61,11 @@ type Config[K comparable, V any] struct {
 
 	// RefreshAfter is the age from which a hit, while it is served, also makes one
 	// process reload the key in the background. While reloads fail, the old value
-	// is served until its TTL. A reload has the context values of the call
-	// that hit its keys.
+	// is served until its TTL. A reload has the loader and the context values of the
+	// call that hit its keys.
 	//
-	// It needs Load, and must be less than TTL unless TTLOf is set. Values are
-	// then stored with a timestamp. With 0 it is off.
+	// It must be less than TTL unless TTLOf is set. Values are then stored with a
+	// timestamp. With 0 it is off.
 	RefreshAfter time.Duration
 
 	// MaxLoadBatch is the most keys in one Load. A larger batch is split, and its
@@ -63,12 +73,13 @@ type Config[K comparable, V any] struct {
 	MaxLoadBatch int
 
 	// MaxConcurrentLoads is the most calls of Load that this Cache makes at once.
-	// Others wait their turn, except those that a running Load is waiting for.
+	// Others wait their turn, except those that a running Load is waiting for. If
+	// the queue is too long for its first to finish in time, its last goes first.
 	// With 0 there is no limit, but at most 100 loads outlive their callers.
 	MaxConcurrentLoads int
 
 	// LoadTimeout bounds one Load. A lease lasts a second longer, and a further
-	// 250 ms for each 1,024 keys that its call loads at once. The default is 10 s.
+	// 250 ms for each 1,024 keys that the Cache loads at once. The default is 10 s.
 	LoadTimeout time.Duration
 
 	// RedisTimeout bounds each trip to Redis. By default only silence is bounded, so
@@ -100,8 +111,8 @@ type Config[K comparable, V any] struct {
 // servers report changes to it: see [redisbatch.Client.Track]. Where they do not,
 // reads go to Redis, and OnError is told why.
 //
-// A value made of only strings, numbers and bools is kept decoded. Any other is
-// decoded for each caller.
+// A value is kept decoded, and each caller gets a deep copy, wherever that is exact.
+// Any other is decoded for each caller.
 type LocalConfig struct {
 	// MaxBytes bounds the memory that entries take. Each counts as its name, its
 	// value and 200 bytes more. It is required.
@@ -116,25 +127,46 @@ type LocalConfig struct {
 	MaxAge time.Duration
 }
 
+const (
+	defaultMergedLoads = 8
+
+	durationRule = "a duration counts nanoseconds, so make it at least time.Millisecond"
+)
+
+// validDuration catches a duration that is negative, or was written without its unit.
+func validDuration(d time.Duration) bool { return d == 0 || d >= time.Millisecond }
+
 // resolve checks cfg and fills in its defaults.
 func (cfg *Config[K, V]) resolve() error {
+	local := *cmp.Or(cfg.Local, new(LocalConfig))
+	for _, field := range []struct {
+		name  string
+		value time.Duration
+	}{
+		{"TTL", cfg.TTL},
+		{"Jitter", cfg.Jitter},
+		{"NotFoundTTL", cfg.NotFoundTTL},
+		{"RefreshAfter", cfg.RefreshAfter},
+		{"LoadTimeout", cfg.LoadTimeout},
+		{"RedisTimeout", cfg.RedisTimeout},
+		{"Local.MaxAge", local.MaxAge},
+	} {
+		if !validDuration(field.value) {
+			return fmt.Errorf("cache: Config.%s is %v: %s", field.name, field.value, durationRule)
+		}
+	}
 	for _, rule := range []struct {
 		broken bool
 		text   string
 	}{
 		{cfg.Key == nil, "Key is required"},
-		{cfg.TTL <= 0, "TTL must be positive"},
-		{cfg.Jitter < 0 || cfg.Jitter >= cfg.TTL, "Jitter must be from 0 to less than TTL"},
-		{cfg.NotFoundTTL < 0, "NotFoundTTL is negative"},
-		{cfg.LoadTimeout < 0 || cfg.LoadTimeout > 24*time.Hour, "LoadTimeout must be from 0 to 24 hours"},
-		{cfg.RedisTimeout < 0, "RedisTimeout is negative"},
-		{cfg.RefreshAfter < 0, "RefreshAfter is negative"},
+		{cfg.TTL == 0, "TTL is required"},
+		{cfg.Jitter >= cfg.TTL, "Jitter must be less than TTL"},
+		{cfg.LoadTimeout > 24*time.Hour, "LoadTimeout must be at most 24 hours"},
 		{cfg.RefreshAfter >= cfg.TTL && cfg.TTLOf == nil, "RefreshAfter must be less than TTL"},
-		{cfg.RefreshAfter > 0 && cfg.Load == nil, "RefreshAfter needs Load"},
 		{cfg.MaxLoadBatch < 0, "MaxLoadBatch is negative"},
 		{cfg.MaxConcurrentLoads < 0, "MaxConcurrentLoads is negative"},
-		{cfg.Local != nil && cfg.Local.MaxBytes <= 0, "Local.MaxBytes must be positive"},
-		{cfg.Local != nil && cfg.Local.MaxAge < 0, "Local.MaxAge is negative"},
+		{cfg.Local != nil && local.MaxBytes <= 0, "Local.MaxBytes must be positive"},
 	} {
 		if rule.broken {
 			return errors.New("cache: Config." + rule.text)
@@ -143,27 +175,31 @@ func (cfg *Config[K, V]) resolve() error {
 	if cfg.Codec == nil {
 		codec, err := exactjson.New[V]()
 		if err != nil {
-			return fmt.Errorf("cache: %w. To store it as it is, set Config.Codec to cache.JSON[%v]{}", err, reflect.TypeFor[V]())
+			return fmt.Errorf("cache: %w", err)
 		}
 		cfg.Codec = codec
 	}
 	cfg.LoadTimeout = cmp.Or(cfg.LoadTimeout, 10*time.Second)
 	if cfg.Local != nil {
-		cfg.Local = new(*cfg.Local)
-		cfg.Local.MaxAge = cmp.Or(cfg.Local.MaxAge, time.Minute)
+		local.MaxAge = cmp.Or(local.MaxAge, time.Minute)
+		cfg.Local = &local
+	}
+	if cfg.MergeLoads {
+		cfg.MaxConcurrentLoads = cmp.Or(cfg.MaxConcurrentLoads, defaultMergedLoads)
 	}
 	return nil
 }
 
-// valueTTL returns how long to keep a value from now.
-func (cfg *Config[K, V]) valueTTL(key K, value V) (time.Duration, error) {
-	if cfg.TTLOf != nil {
-		switch ttl := cfg.TTLOf(key, value); {
-		case ttl < 0:
-			return 0, errors.New("cache: Config.TTLOf returned a negative TTL")
-		case ttl > 0:
-			return cfg.jittered(ttl), nil
-		}
+// valueTTL returns how long to keep a value from now. own is as for Put.
+func (cfg *Config[K, V]) valueTTL(key K, value V, own time.Duration) (time.Duration, error) {
+	if own == 0 && cfg.TTLOf != nil {
+		own = cfg.TTLOf(key, value)
+	}
+	switch {
+	case own < 0:
+		return 0, errors.New("cache: Config.TTLOf returned a negative TTL")
+	case own > 0:
+		return cfg.jittered(own), nil
 	}
 	return cfg.TTL - rand.N(cfg.Jitter+1), nil
 }

@@ -1,11 +1,28 @@
 // Package cache is a typed read-through cache on a [redisbatch.Client]. It works
 // in batches, across a cluster and across processes.
 //
-// Give [New] a [Config] whose Load reads keys from your source of truth. Read with
-// [Cache.GetMany], and call [Cache.Invalidate] after you change the source. While a key
-// is being loaded, Redis holds a lease under it, which tells other callers to wait.
+// Give [New] a way to name keys, a TTL, and a Load that reads your source of truth:
+//
+//	users, err := cache.New(client, cache.Config[int, User]{
+//		Key:        func(id int) string { return "user:v1:" + strconv.Itoa(id) },
+//		TTL:        time.Hour,
+//		Load:       queryUsers, // func(ctx, ids []int) (map[int]User, error)
+//		MergeLoads: true,       // one query may serve many calls
+//	})
+//	...
+//	defer users.Close()
+//
+//	user, found, err := users.Get(ctx, 42)
+//
+// Read with [Cache.Get] and [Cache.GetMany], or pass the loader with the call to
+// [Cache.GetOrLoad]. After you change the source, call [Cache.Invalidate]. The manual,
+// docs/cache.md, says when to merge loads, and has the stored format.
 //
 // # Promises
+//
+// While a key is being loaded, Redis holds a lease under it, which tells other callers to
+// wait. The loaded value replaces the lease only if it is still there, and Invalidate
+// deletes it.
 //
 //  1. Hits cost one round trip per node. The misses for which a call gets the
 //     lease go to Load together, without waiting for other calls' loads, and are
@@ -15,9 +32,10 @@
 //  3. Once [Cache.Invalidate] has returned nil, no load that began earlier
 //     reaches the cache or a call that began later, in any process.
 //  4. One caller's cancellation does not fail another. A load that fails or
-//     panics leaves nobody waiting. Rows that it returns along with an error are
-//     cached; the keys that it leaves out are errors, unless the error is
-//     [RowErrors]. Each caller gets its own value.
+//     panics leaves nobody waiting. Rows that it returns beside an error are neither
+//     served nor cached, unless the error is [RowErrors]. A row that was not asked for
+//     is matched by its name, or else reported, and then that load caches no absence.
+//     Each caller gets its own value.
 //  5. A value that does not decode is a miss, and is replaced. A key of another
 //     Redis type is loaded and left alone. Keys whose node is down or slow come
 //     from Load.
@@ -35,57 +53,25 @@
 //     once, and others' within about a round trip. An entry is served from
 //     memory only while its node has been heard from in the last second. So in
 //     another Cache with Local, promise 3 holds from then on, not at once.
-//  11. A hit gives what Load gave. With the default codec, a value comes back
-//     unaltered, or else is not cached and OnError says why. [New] refuses a type
-//     of which JSON would drop a field, and an entry in which a field has another
-//     name is a miss.
-//  12. A Load carries the context of one call, and gets only keys that this call
-//     asked for.
+//  11. The caller who loads a value gets what a hit would give. With the default
+//     codec, a value comes back unaltered, or else is not cached and OnError says
+//     why. [New] refuses a type of which JSON would drop a field, and an entry that
+//     lacks a field which JSON would have written is a miss. Two unequal keys that
+//     meet under one name are errors.
+//  12. Unless [Config.MergeLoads] is set, a Load carries the context of one call, and
+//     gets only keys that this call asked for.
 //  13. [Cache.Close] leaves nothing behind: no lease, no reload, no goroutine.
+//  14. An Invalidate that Redis did not take is not forgotten. The Cache stops serving
+//     those keys, up to 100,000 of them, and deletes them when it can. A Refresh that
+//     returns nil leaves no older value behind.
+//  15. Waiting pays. Nobody waits in turn for loads that store nothing: after two
+//     leases of a key, a call loads it without one. A queue of loads that is too long
+//     serves those that can still finish.
 //
 // Promise 3 holds on any Client, as the cache reads from primaries. But a failover
 // can lose an Invalidate, as it can any write.
 //
 // Promise 11 does not count these as alterations: a nil slice or map for an empty
 // one, a float64 for a number up to 2^53 in an interface, a time's location, the
-// spelling of a json.RawMessage, and fields tagged `json:"-"`. A type with JSON or
-// text methods is compared by its Equal method if it has one, and its unexported
-// fields by their encoding.
-//
-// # Leases
-//
-// A miss stores a lease under the key: a marker with a fresh random token.
-// Whoever finds a lease waits. The fill, which stores the loaded value, replaces
-// the lease only if it is still there, and Invalidate deletes it. So this
-// schedule is safe:
-//
-//	reader                    writer
-//	takes lease T
-//	Load reads v1
-//	                          writes v2 to the source
-//	                          Invalidate deletes T
-//	fill finds no T: no store
-//
-// A reload takes a lease that carries the old value, so readers need not wait.
-//
-// # Stored format
-//
-// A stored value is the codec's bytes, so other programs can read it. Reserved
-// entries start with the bytes C1 00 72 62, followed by:
-//
-//	L, a token                 a lease
-//	N                          the key is absent from the source
-//	V, a payload               a value that itself starts with those four bytes
-//	T, stored, retry, failures, then a value or N entry
-//	                           an entry with its age; only with RefreshAfter
-//	R, a token, until, expires, then a value, N or T entry
-//	                           the lease of a reload that is under way
-//
-// A token is 16 random bytes. A time is 8 big-endian bytes of Unix milliseconds,
-// or 0 for none. No reload starts before retry, and failures is one byte that
-// counts those that failed. An R lease runs out at until, and the entry inside it
-// is not served from expires on.
-//
-// Any other reserved entry is a miss, as T and R are to the first release. Every
-// later release will read this format.
+// spelling of a json.RawMessage, and fields tagged `json:"-"`.
 package cache

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"runtime/debug"
 	"slices"
 )
 
@@ -17,23 +16,9 @@ func (e KeyErrors[K]) Error() string { return describe(e, "key") }
 // Unwrap returns the keys' errors, for errors.Is and errors.As.
 func (e KeyErrors[K]) Unwrap() []error { return slices.Collect(maps.Values(e)) }
 
-func (e *KeyErrors[K]) add(key K, err error) {
-	if *e == nil {
-		*e = KeyErrors[K]{}
-	}
-	(*e)[key] = err
-}
-
-func (e KeyErrors[K]) orNil() error {
-	if len(e) == 0 {
-		return nil
-	}
-	return e
-}
-
-// RowErrors is an error that Load returns to fail only the keys in it. The other
-// keys that Load leaves out do not exist. It may be wrapped, but if it is joined
-// with another error, every key that is left out fails.
+// RowErrors is an error that Load returns to fail only the keys in it. The rows that
+// come with it are served and cached, and the other keys that Load leaves out do not
+// exist. It may be wrapped, but if it is joined with another error, every key fails.
 //
 // It differs from [KeyErrors] because Load may merely be passing that on from
 // another cache, and then it says nothing about the keys that are left out.
@@ -63,29 +48,12 @@ func describe[K comparable](errs map[K]error, noun string) string {
 }
 
 var (
-	errClosed = errors.New("cache: the Cache was closed")
-	errExited = errors.New("its goroutine exited")
+	errClosed    = errors.New("cache: the Cache was closed")
+	errNoLoader  = errors.New("cache: the call's loader is nil")
+	errSameName  = errors.New("cache: Config.Key gives two different keys the same name")
+	errUnasked   = errors.New("cache: Load returned a key that it was not asked for, so the keys that it left out are not cached as absent")
+	errNesting   = errors.New("cache: Load keeps asking the cache for a key that it is loading")
+	errContended = errors.New("cache: the key kept changing while Refresh tried to lease it")
+	errOvertaken = errors.New("cache: other reloads kept taking the key over, and the old value is still there")
+	errForgotten = errors.New("cache: the key may still be served, and is not remembered because too many others wait to be invalidated")
 )
-
-// isolate runs f, which calls the user's code, on a goroutine of its own and waits
-// for it. A panic or a runtime.Goexit becomes an error. Either would otherwise end
-// one of the cache's goroutines while others wait for it.
-func isolate(f func()) error {
-	done := make(chan error)
-	go protect(f, func(crash error) { done <- crash })
-	return <-done
-}
-
-// protect calls f, and then calls ended whatever f did: with nil if it returned,
-// and with an error if it panicked or exited.
-func protect(f func(), ended func(crash error)) {
-	crash := errExited
-	defer func() {
-		if p := recover(); p != nil {
-			crash = fmt.Errorf("panic: %v\n%s", p, debug.Stack())
-		}
-		ended(crash)
-	}()
-	f()
-	crash = nil
-}

@@ -22,7 +22,11 @@ func withDefaults[V any](w *world, row V, codec Codec[V]) *Cache[string, V] {
 		Key: strings.Clone, TTL: time.Hour, Codec: codec, OnError: w.absorb,
 		Load: func(_ context.Context, keys []string) (map[string]V, error) {
 			time.Sleep(100 * time.Millisecond)
-			return map[string]V{keys[0]: row}, nil
+			rows := map[string]V{}
+			for _, key := range keys {
+				rows[key] = row
+			}
+			return rows, nil
 		},
 	})
 }
@@ -80,7 +84,7 @@ func TestNewRefusesAnUnexportedFieldUnlessItIsTaggedOrThereIsACodec(t *testing.T
 	assert.NoError(t, err)
 }
 
-func TestAnEntryFromBeforeARenameIsAMiss(t *testing.T) {
+func TestAnEntryThatLacksAFieldIsAMiss(t *testing.T) {
 	type user struct{ Name, Email string }
 	each(t, func(t *testing.T, w *world) {
 		w.store("renamed", `{"Name":"old","Mail":"old"}`)
@@ -88,7 +92,7 @@ func TestAnEntryFromBeforeARenameIsAMiss(t *testing.T) {
 		w.store("dropped", `{"Name":"old","Age":3,"Email":"old"}`)
 		users, err := withDefaults(w, user{"new", "new"}, nil).GetMany(t.Context(), []string{"renamed", "added", "dropped"})
 		require.NoError(t, err)
-		assert.Equal(t, map[string]user{"renamed": {"new", "new"}, "added": {"old", ""}, "dropped": {"old", "old"}}, users)
+		assert.Equal(t, map[string]user{"renamed": {"new", "new"}, "added": {"new", "new"}, "dropped": {"old", "old"}}, users)
 		assert.JSONEq(t, `{"Name":"new","Email":"new"}`, w.stored("renamed"))
 	})
 }

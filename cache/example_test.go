@@ -38,17 +38,17 @@ func newPrices(client *redisbatch.Client, table map[int]float64) *cache.Cache[in
 	prices, err := cache.New(client, cache.Config[int, float64]{
 		Key: func(id int) string { return fmt.Sprint("price:", id) },
 		TTL: time.Hour,
-		Load: func(_ context.Context, ids []int) (rows map[int]float64, err error) {
+		Load: func(_ context.Context, ids []int) (map[int]float64, error) {
 			fmt.Println("loading", ids)
-			rows = map[int]float64{}
+			rows, failed := map[int]float64{}, cache.RowErrors[int]{}
 			for _, id := range ids {
 				if price, ok := table[id]; ok {
 					rows[id] = price
 				} else if id < 0 {
-					err = errors.New("a shard is down")
+					failed[id] = errors.New("a shard is down")
 				}
 			}
-			return rows, err
+			return rows, failed
 		},
 	})
 	check(err)

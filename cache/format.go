@@ -3,51 +3,11 @@ package cache
 import (
 	"bytes"
 	"encoding/binary"
-	"encoding/json"
 	"slices"
 	"time"
 )
 
-// A Codec converts values to and from bytes. It must be safe for concurrent
-// use. Unmarshal may keep the slice that it is given.
-type Codec[V any] interface {
-	Marshal(V) ([]byte, error)
-	Unmarshal([]byte) (V, error)
-}
-
-// JSON is the [Codec] of encoding/json, without the checks that the default makes.
-// A hit then lacks unexported fields, has U+FFFD for bytes that are not UTF-8, and
-// has a float64 for any number in an interface.
-type JSON[V any] struct{}
-
-// Marshal returns v as JSON. It uses MarshalJSON methods with pointer receivers too.
-func (JSON[V]) Marshal(v V) ([]byte, error) { return json.Marshal(&v) }
-
-// Unmarshal parses data as JSON.
-func (JSON[V]) Unmarshal(data []byte) (v V, err error) {
-	err = json.Unmarshal(data, &v)
-	return v, err
-}
-
-// Bytes is the [Codec] that stores a []byte as it is.
-type Bytes struct{}
-
-// Marshal returns v.
-func (Bytes) Marshal(v []byte) ([]byte, error) { return v, nil }
-
-// Unmarshal returns data.
-func (Bytes) Unmarshal(data []byte) ([]byte, error) { return data, nil }
-
-// String is the [Codec] that stores a string as its bytes.
-type String struct{}
-
-// Marshal returns the bytes of v.
-func (String) Marshal(v string) ([]byte, error) { return []byte(v), nil }
-
-// Unmarshal returns data as a string.
-func (String) Unmarshal(data []byte) (string, error) { return string(data), nil }
-
-// These are stored data, described in the package comment. C1 begins no UTF-8
+// These are stored data, described in docs/cache.md. C1 begins no UTF-8
 // text and no MessagePack value, so values seldom need the escape.
 const (
 	reservedPrefix = "\xc1\x00rb"
@@ -109,12 +69,17 @@ func hasPrefix(stored []byte, prefix string) bool { return bytes.HasPrefix(store
 
 // parse returns what stored means at the time now.
 func parse(stored []byte, now unixMilli) (e entry) {
+	if !reserved(stored) {
+		return entry{kind: entryValue, payload: stored}
+	}
 	if hasPrefix(stored, leasePrefix) && len(stored) == len(leasePrefix)+tokenSize {
 		return entry{kind: entryLease, token: token(stored[len(leasePrefix):])}
 	}
 	if isReload(stored) {
 		fields := stored[len(reloadPrefix):]
-		e.token, e.until, e.expires = token(fields), readTime(fields[tokenSize:]), readTime(fields[tokenSize+8:])
+		e.token = token(fields)
+		e.until = readTime(fields[tokenSize:])
+		e.expires = readTime(fields[tokenSize+8:])
 		if e.expires != 0 && now >= e.expires {
 			if now < e.until {
 				e.kind = entryLease
@@ -130,13 +95,22 @@ func parse(stored []byte, now unixMilli) (e entry) {
 	}
 	switch {
 	case !reserved(stored):
-		e.kind, e.payload = entryValue, stored
+		e.kind = entryValue
+		e.payload = stored
 	case hasPrefix(stored, escapePrefix):
-		e.kind, e.payload = entryValue, stored[len(escapePrefix):]
+		e.kind = entryValue
+		e.payload = stored[len(escapePrefix):]
 	case string(stored) == absenceMarker:
 		e.kind = entryAbsence
 	}
 	return e
+}
+
+// sameAnswer reports whether a and b hold the same value, or both an absence, whatever
+// their stamps and leases.
+func sameAnswer(a, b []byte) bool {
+	x, y := parse(a, 0), parse(b, 0)
+	return x.kind == y.kind && bytes.Equal(x.payload, y.payload)
 }
 
 func isReload(stored []byte) bool {

@@ -141,7 +141,7 @@ func stressLocal(t *testing.T, w *world, rounds int, cut func(node int) error, l
 				})
 				time.Sleep(time.Duration(random.IntN(5000)) * time.Microsecond)
 			}
-			await(running, nil, time.After(time.Duration(random.IntN(2500))*time.Millisecond))
+			await(running, time.After(time.Duration(random.IntN(2500))*time.Millisecond))
 		})
 	}
 

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"net"
 	"os/exec"
-	"reflect"
 	"runtime"
 	"slices"
 	"strconv"
@@ -202,20 +201,6 @@ func TestAPlainValueIsKeptDecodedAndWeighedAsSuch(t *testing.T) {
 		require.NoError(t, err)
 		assert.Equal(t, before, codec.decodes.Load())
 	})
-}
-
-func TestAValueThatCopiesWouldShareIsNotPlain(t *testing.T) {
-	for _, zero := range []any{[]byte(nil), map[int]int(nil), new(int), [1]any{}, struct{ a, b time.Time }{}, struct{ f func() }{}, make(chan int)} {
-		_, plain := plainSize(reflect.ValueOf(zero))
-		assert.False(t, plain, "%T", zero)
-	}
-	size, plain := plainSize(reflect.ValueOf(struct {
-		a [2]string
-		b complex128
-		c bool
-	}{a: [2]string{"one", "three"}}))
-	assert.True(t, plain)
-	assert.Equal(t, 8, size)
 }
 
 func TestLocalSeesItsOwnWritesBeforeTheirNotices(t *testing.T) {

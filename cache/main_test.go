@@ -2,6 +2,7 @@ package cache
 
 import (
 	"context"
+	"crypto/rand"
 	"flag"
 	"fmt"
 	"math"
@@ -41,6 +42,7 @@ type world struct {
 	cluster rig.Cluster
 	rdb     *redis.ClusterClient
 	real    bool
+	style   loadStyle
 
 	mu       sync.Mutex
 	rows     map[string]string // keys not here have valueOf(key); "" is absent
@@ -51,6 +53,55 @@ type world struct {
 // each runs test in virtual time, with Clients from Open and from New.
 func each(t *testing.T, test func(t *testing.T, w *world)) {
 	rig.Virtual(t, func(t *testing.T, way rig.Way, cluster *clustertest.Cluster) { test(t, newWorld(t, way, cluster)) })
+}
+
+// A loadStyle is how the caches of a world come by their loader.
+type loadStyle string
+
+const (
+	configLoad  loadStyle = "Load"
+	mergedLoads loadStyle = "MergeLoads"
+	ownLoader   loadStyle = "own loader" // for the calls of start and world.get
+)
+
+// eachStyle is each in every loadStyle.
+func eachStyle(t *testing.T, test func(t *testing.T, w *world)) {
+	for _, style := range []loadStyle{configLoad, mergedLoads, ownLoader} {
+		t.Run(string(style), func(t *testing.T) {
+			each(t, func(t *testing.T, w *world) {
+				w.style = style
+				test(t, w)
+			})
+		})
+	}
+}
+
+// ownLoaders has the loadFunc of each Cache in the style ownLoader.
+var ownLoaders sync.Map
+
+// bringsLoader marks the context of a call that has its own loader.
+type bringsLoader struct{}
+
+// getMany reads keys in the style of c.
+func getMany[K comparable, V any](ctx context.Context, c *Cache[K, V], keys []K) (map[K]V, error) {
+	stored, own := ownLoaders.Load(c)
+	if !own {
+		return c.GetMany(ctx, keys)
+	}
+	load := stored.(func(context.Context, []K) (map[K]V, error))
+	ctx = context.WithValue(ctx, bringsLoader{}, true)
+	if len(keys) != 1 {
+		return c.GetManyOrLoad(ctx, keys, load)
+	}
+	value, found, err := c.GetOrLoad(ctx, keys[0], func(ctx context.Context) (V, bool, error) {
+		rows, err := load(ctx, slices.Clone(keys))
+		row, found := rows[keys[0]]
+		return row, found, err
+	})
+	if !found {
+		return map[K]V{}, err
+	}
+	return map[K]V{keys[0]: value}, err
 }
 
 // everywhere is each, and then the same on real servers. It is for tests of what
@@ -147,8 +198,21 @@ func newCache[K comparable, V any](w *world, client *redisbatch.Client, cfg Conf
 	if w.real && cfg.RedisTimeout == 0 { // a slow machine must not send keys to the source
 		cfg.RedisTimeout = realPatience
 	}
+	cfg.MergeLoads = cfg.MergeLoads || w.style == mergedLoads
+	load := cfg.Load
+	own := w.style == ownLoader && load != nil
+	if own { // Refresh still needs Load.
+		cfg.Load = func(ctx context.Context, keys []K) (map[K]V, error) {
+			assert.Nil(w.t, ctx.Value(bringsLoader{}), "Config.Load ran for a call with its own loader")
+			return load(ctx, keys)
+		}
+	}
 	c, err := New(client, cfg)
 	require.NoError(w.t, err)
+	if own {
+		ownLoaders.Store(c, load)
+		w.t.Cleanup(func() { ownLoaders.Delete(c) })
+	}
 	w.t.Cleanup(func() { assert.NoError(w.t, c.Close()) })
 	return c
 }
@@ -213,7 +277,7 @@ func (w *world) await(condition func() bool) {
 
 func (w *world) get(c *Cache[string, string], keys ...string) map[string]string {
 	w.t.Helper()
-	values, err := c.GetMany(within(w.t, w.patience()), keys)
+	values, err := getMany(within(w.t, w.patience()), c, keys)
 	require.NoError(w.t, err)
 	return values
 }
@@ -225,14 +289,14 @@ func within(t *testing.T, d time.Duration) context.Context {
 }
 
 // newLease returns the lease of some other process.
-func newLease() []byte { return leaseEntry(newTable[string, string](0).newToken()) }
+func newLease() []byte { return leaseEntry(token([]byte(rand.Text()))) }
 
 // slow returns a Load that reads the source and then takes d, or as long as its
 // context lets it.
 func (w *world) slow(d time.Duration) loadFunc {
 	return func(ctx context.Context, keys []string) (map[string]string, error) {
 		rows, _ := w.load(ctx, keys)
-		if await(ctx, nil, time.After(d)); ctx.Err() != nil {
+		if !await(ctx, time.After(d)) {
 			return nil, ctx.Err()
 		}
 		return rows, nil

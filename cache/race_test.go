@@ -54,14 +54,16 @@ type answer struct {
 func start(ctx context.Context, c *Cache[string, string], keys ...string) <-chan answer {
 	done := make(chan answer, 1)
 	go func() {
-		values, err := c.GetMany(ctx, keys)
+		values, err := getMany(ctx, c, keys)
 		done <- answer{values, err}
 	}()
 	return done
 }
 
 // eachPeer runs test with a second caller in the same process, and in another.
-func eachPeer(t *testing.T, test func(t *testing.T, w *world, peerOf peerFunc)) { peers(t, each, test) }
+func eachPeer(t *testing.T, test func(t *testing.T, w *world, peerOf peerFunc)) {
+	peers(t, eachStyle, test)
+}
 
 func peers(t *testing.T, run func(*testing.T, func(*testing.T, *world)), test func(*testing.T, *world, peerFunc)) {
 	t.Run("same process", func(t *testing.T) {
@@ -173,7 +175,7 @@ func TestRefreshCannotUndoAnInvalidate(t *testing.T) {
 //	                                                           reads T, takes it over
 //	must neither fill nor share                                gets v2
 func TestALeaseThatLandsLateVouchesForNothing(t *testing.T) {
-	each(t, func(t *testing.T, w *world) {
+	eachStyle(t, func(t *testing.T, w *world) {
 		var lost atomic.Bool
 		// A cut by address could hit a slot table that is read in the background.
 		client := w.client(tap(func(written []byte) bool {
@@ -215,9 +217,9 @@ func TestALeaseThatLandsLateVouchesForNothing(t *testing.T) {
 //	                       leases, loads
 func TestALoadThatGoesWrongStrandsNoWaiter(t *testing.T) {
 	for want, load := range map[string]loadFunc{
-		"broken": func(context.Context, []string) (map[string]string, error) { return nil, errors.New("broken") },
-		"panic":  func(context.Context, []string) (map[string]string, error) { panic("oh no") },
-		"exited": func(context.Context, []string) (map[string]string, error) { runtime.Goexit(); return nil, nil },
+		"broken":              func(context.Context, []string) (map[string]string, error) { return nil, errors.New("broken") },
+		"panic":               func(context.Context, []string) (map[string]string, error) { panic("oh no") },
+		"ended its goroutine": func(context.Context, []string) (map[string]string, error) { runtime.Goexit(); return nil, nil },
 	} {
 		t.Run(want, func(t *testing.T) {
 			eachPeer(t, func(t *testing.T, w *world, peerOf peerFunc) {
@@ -239,20 +241,20 @@ func TestALoadThatGoesWrongStrandsNoWaiter(t *testing.T) {
 }
 
 func TestALoadThatIgnoresItsContextStillTimesOut(t *testing.T) {
-	each(t, func(t *testing.T, w *world) {
+	eachStyle(t, func(t *testing.T, w *world) {
 		c := w.cache(loading(w.stall().load), func(cfg *config) { cfg.LoadTimeout = 20 * time.Millisecond })
-		_, err := c.GetMany(t.Context(), []string{"k"})
+		_, err := getMany(t.Context(), c, []string{"k"})
 		assert.ErrorIs(t, err, context.DeadlineExceeded)
 		assert.Empty(t, w.stored("k"))
 	})
 }
 
 func TestADeadHoldersLeaseLeavesTimeToLoad(t *testing.T) {
-	each(t, func(t *testing.T, w *world) {
+	eachStyle(t, func(t *testing.T, w *world) {
 		lease := string(newLease())
 		w.store("k", lease)
 		ctx := within(t, 600*time.Millisecond)
-		values, err := w.cache().GetMany(ctx, []string{"k"})
+		values, err := getMany(ctx, w.cache(), []string{"k"})
 		require.NoError(t, errors.Join(err, ctx.Err()))
 		assert.Equal(t, valuesOf("k"), values)
 		assert.Equal(t, lease, w.stored("k"), "without a lease there is no fill")
@@ -267,7 +269,7 @@ func TestADeadHoldersLeaseLeavesTimeToLoad(t *testing.T) {
 //	its load ends
 //	                  takes that, as its own would not end in time
 func TestAnImpatientWaiterStillTakesTheHoldersValue(t *testing.T) {
-	each(t, func(t *testing.T, w *world) {
+	eachStyle(t, func(t *testing.T, w *world) {
 		for _, key := range []string{"same process", "another process"} {
 			s := w.stall()
 			slow := loading(func(ctx context.Context, keys []string) (map[string]string, error) {
@@ -291,7 +293,7 @@ func TestAnImpatientWaiterStillTakesTheHoldersValue(t *testing.T) {
 }
 
 func TestCallersOfABrokenSourceDoNotQueueUpToFail(t *testing.T) {
-	each(t, func(t *testing.T, w *world) {
+	eachStyle(t, func(t *testing.T, w *world) {
 		const callers = 20
 		var c *Cache[string, string]
 		c = w.cache(loading(func(context.Context, []string) (map[string]string, error) {
@@ -311,7 +313,7 @@ func TestCallersOfABrokenSourceDoNotQueueUpToFail(t *testing.T) {
 }
 
 func TestCallersThatShareALoadGetTheirOwnValuesAndItsAbsences(t *testing.T) {
-	each(t, func(t *testing.T, w *world) {
+	eachStyle(t, func(t *testing.T, w *world) {
 		resume := make(chan struct{})
 		c := newCache(w, w.client(), Config[string, []byte]{
 			Key: func(key string) string { return key }, TTL: time.Hour, Codec: Bytes{},
@@ -323,7 +325,7 @@ func TestCallersThatShareALoadGetTheirOwnValuesAndItsAbsences(t *testing.T) {
 		var callers sync.WaitGroup
 		for caller := range uint64(4) {
 			callers.Go(func() {
-				values, err := c.GetMany(t.Context(), []string{"k", "absent"})
+				values, err := getMany(t.Context(), c, []string{"k", "absent"})
 				assert.NoError(t, err)
 				assert.Equal(t, map[string][]byte{"k": []byte("row")}, values)
 				clear(values["k"])
@@ -338,7 +340,7 @@ func TestCallersThatShareALoadGetTheirOwnValuesAndItsAbsences(t *testing.T) {
 }
 
 func TestEightProcessesLoadEachColdKeyOnce(t *testing.T) {
-	each(t, func(t *testing.T, w *world) {
+	eachStyle(t, func(t *testing.T, w *world) {
 		keys := keysOf(1000)
 		var processes sync.WaitGroup
 		begin := make(chan struct{})
@@ -350,7 +352,7 @@ func TestEightProcessesLoadEachColdKeyOnce(t *testing.T) {
 			batch := slices.Concat(keys[p*125:], keys[:p*125])[:[]int{1000, 600}[p%2]]
 			processes.Go(func() {
 				<-begin
-				values, err := c.GetMany(t.Context(), batch)
+				values, err := getMany(t.Context(), c, batch)
 				assert.NoError(t, err)
 				assert.Equal(t, valuesOf(batch...), values)
 			})
@@ -372,7 +374,7 @@ func TestEightProcessesLoadEachColdKeyOnce(t *testing.T) {
 //	its load ends, and lingers
 //	                                      must not take that either
 func TestALoadWithoutALeaseServesNoCallThatBeganAfterIt(t *testing.T) {
-	each(t, func(t *testing.T, w *world) {
+	eachStyle(t, func(t *testing.T, w *world) {
 		client, faults := w.faulty()
 		s := w.stall()
 		c := w.cacheOn(client, loading(s.load), func(cfg *config) { cfg.RedisTimeout = 50 * time.Millisecond })
@@ -436,7 +438,7 @@ func (s *turnstile) next() (pass func()) {
 //	its load ends
 //	                              share one load of v3
 func TestAThirdLoadOfAKeyWaitsForOneOfTheTwo(t *testing.T) {
-	each(t, func(t *testing.T, w *world) {
+	eachStyle(t, func(t *testing.T, w *world) {
 		s := w.turnstile()
 		c := w.cache(loading(s.load))
 		change := func(row string) {
@@ -473,7 +475,7 @@ func TestAThirdLoadOfAKeyWaitsForOneOfTheTwo(t *testing.T) {
 //	                                             sees a lease, gives up waiting
 //	                                             must not share: gets v2
 func TestAnImpatientWaitersLoadServesNoCallThatBeganAfterIt(t *testing.T) {
-	each(t, func(t *testing.T, w *world) {
+	eachStyle(t, func(t *testing.T, w *world) {
 		s := w.turnstile()
 		c := w.cache(loading(s.load))
 		w.write("k", "v1")
@@ -501,7 +503,7 @@ func TestAnImpatientWaitersLoadServesNoCallThatBeganAfterIt(t *testing.T) {
 //	the poll's reply arrives
 //	                                            must not take it: gets v2
 func TestAPollServesNoCallThatBeganAfterItWasSent(t *testing.T) {
-	each(t, func(t *testing.T, w *world) {
+	eachStyle(t, func(t *testing.T, w *world) {
 		var held atomic.Bool
 		reached, resume := make(chan struct{}), make(chan struct{})
 		c := w.cacheOn(w.hooked(redisbatch.Hooks{CallEnd: func(_ context.Context, info redisbatch.CallEndInfo) {

@@ -1,211 +1,202 @@
 package cache
 
 import (
-	"bytes"
 	"context"
 	"fmt"
-	"slices"
 	"time"
 
 	"github.com/redisbatch/redisbatch"
 )
 
-// A read is one call of GetMany or Refresh, and what it has so far. Hits need
-// nothing more; a [wait] sees to the misses.
+// These say how much work is worth another core.
+const (
+	keysPerCore  = 128
+	bytesPerCore = 32 << 10
+)
+
+// A read looks keys up in memory and then in Redis. A hit needs nothing more, and
+// takes no lock of the Cache's. The misses go to a [call].
 type read[K comparable, V any] struct {
-	cache  *Cache[K, V]
+	*Cache[K, V]
 	ctx    context.Context
-	began  uint64 // by the table's clock
-	values map[K]V
-	errs   KeyErrors[K]
-	due    []keyName[K] // hits that may need a reload
+	loader loader[K, V]
 }
 
-// look reads keys from memory and Redis, keeps the hits and returns the distinct misses.
-func (r *read[K, V]) look(keys []K) (misses []miss[K, V]) {
-	c := r.cache
-	r.values = make(map[K]V, len(keys))
-	rest := keys
-	if c.local != nil {
-		rest = r.lookLocally(keys)
-		c.counters.localHits.Add(uint64(len(keys) - len(rest)))
+// one is many for one key, without the maps.
+func (r read[K, V]) one(key K) (v V, found bool, err error) {
+	items := []item[K, V]{{key: key, name: r.cfg.Key(key)}}
+	if r.local != nil {
+		r.recall(items)
 	}
-	unique, repeats := r.reserve(rest)
-	names := make([]string, len(unique))
-	for i, key := range unique {
-		names[i] = c.cfg.Key(key)
-	}
-	results := r.fetch(names)
+	r.fetch(items)
+	return items[0].value, items[0].found, errorsOf(items)
+}
 
-	now, missed := milli(time.Now()), 0
-	for i, key := range unique {
-		result := &results[i]
-		if result.Status == redisbatch.OK && r.take(key, names[i], result.Value, now) {
+func (r read[K, V]) many(keys []K) (map[K]V, error) {
+	items := itemsOf[K, V](keys, r.cfg.Key)
+	if r.local != nil {
+		inParallel(len(items), len(items)/keysPerCore, func(from, to int) { r.recall(items[from:to]) })
+	}
+	r.fetch(items)
+	values := make(map[K]V, len(items))
+	for i := range items {
+		if it := &items[i]; it.found {
+			values[it.key] = it.value
+		}
+	}
+	return values, errorsOf(items)
+}
+
+// recall takes the answers that are in memory.
+func (r read[K, V]) recall(items []item[K, V]) {
+	now := time.Now()
+	var copies slab
+	var hits uint64
+	for i := range items {
+		it := &items[i]
+		if it.done || r.backlog.has(it.name) {
 			continue
 		}
-		if result.Err != nil && c.cfg.Load == nil {
-			r.errs.add(key, result.Err)
+		if e := r.local.get(it.name, now); e != nil && r.takeLocal(it, e, milli(now), &copies, len(items)-i) {
+			hits += 1 + uint64(it.repeats)
 		}
-		delete(r.values, key)
+	}
+	r.counters.localHits.Add(hits)
+}
+
+// fetch finishes the items that are not done, from Redis or else from the loader.
+func (r read[K, V]) fetch(items []item[K, V]) {
+	began := r.table.clock.Load()
+	var misses []miss[K, V]
+	var asked []*item[K, V]
+	for i := range items {
+		switch it := &items[i]; {
+		case it.done:
+		case r.backlog.has(it.name): // Redis may hold what was invalidated.
+			misses = append(misses, miss[K, V]{item: it, state: stateBypass})
+		default:
+			if asked == nil {
+				asked = make([]*item[K, V], 0, len(items)-i)
+			}
+			asked = append(asked, it)
+		}
+	}
+	if len(asked) > 0 {
+		misses = r.lookUp(asked, misses)
+	}
+	if r.refresher != nil && r.loader.load != nil {
+		r.refresher.add(r, items)
+	}
+	if len(misses) == 0 {
+		return
+	}
+	missed := uint64(len(misses))
+	for i := range misses {
+		missed += uint64(misses[i].repeats)
+	}
+	r.counters.misses.Add(missed)
+	if r.loader.load != nil {
+		runCall(r, LoadMiss, began, misses)
+	}
+}
+
+// lookUp reads items from Redis, takes the hits, and appends the rest to misses.
+func (r read[K, V]) lookUp(items []*item[K, V], misses []miss[K, V]) []miss[K, V] {
+	gets := step{names: make([]string, len(items)), replicas: r.cfg.NoLeases && r.local == nil}
+	for i, it := range items {
+		gets.names[i] = it.name
+	}
+	var tickets []ticket
+	if r.local != nil {
+		tickets = r.local.begin(r.ctx, &gets)
+		defer r.local.end(tickets) // A hook or the codec may panic.
+	}
+	results, err := r.store.run(r.ctx, &gets, budgetUntil(deadlineOf(r.ctx)))
+	if err != nil && r.loader.load != nil && r.ctx.Err() == nil {
+		r.report(r.ctx, err)
+	}
+
+	now := milli(time.Now())
+	var present, size int
+	for i := range items {
+		if results[i].Status == redisbatch.OK {
+			present++
+			size += len(results[i].Value)
+		}
+	}
+	cores := present/keysPerCore + size/bytesPerCore
+	if isRaw(r.cfg.Codec) {
+		cores = 1
+	}
+	inParallel(len(items), cores, func(from, to int) {
+		var copies slab
+		for i := from; i < to; i++ {
+			if results[i].Status != redisbatch.OK {
+				continue
+			}
+			var kept *localEntry[V]
+			if tickets != nil {
+				kept = r.local.keep(&tickets[i], results[i].Value, results)
+			}
+			if kept != nil && kept.decoded {
+				r.takeLocal(items[i], kept, now, &copies, 1)
+			} else {
+				r.take(items[i], results[i].Value, now)
+			}
+		}
+	})
+
+	var hits uint64
+	for i, it := range items {
+		if it.done {
+			hits += 1 + uint64(it.repeats)
+			continue
+		}
+		if r.loader.load == nil {
+			it.err = results[i].Err
+		}
 		if misses == nil {
-			misses = make([]miss[K, V], 0, countNotOK(results[i:len(unique)]))
+			misses = make([]miss[K, V], 0, len(items)-present)
 		}
-		misses, missed = append(misses, miss[K, V]{key: key, name: names[i]}), missed+1+repeats[key]
-		misses[len(misses)-1].observe(result, now, c.cfg.NoLeases)
+		misses = append(misses, miss[K, V]{item: it})
+		misses[len(misses)-1].observe(&results[i], now, r.cfg.NoLeases)
 	}
-	c.counters.hits.Add(uint64(len(keys) - missed))
-	c.counters.misses.Add(uint64(missed))
-	if len(r.due) > 0 {
-		c.refresher.add(r.ctx, r.due)
-	}
+	r.counters.redisHits.Add(hits)
 	return misses
 }
 
-func countNotOK(results []redisbatch.Result) (n int) {
-	for i := range results {
-		if results[i].Status != redisbatch.OK {
-			n++
-		}
-	}
-	return n
-}
-
-// A slab lets the copies of small values share an allocation.
-type slab []byte
-
-// slabSize bounds what a small copy keeps alive.
-const slabSize = 1 << 10
-
-// clone returns a copy of b, which is never nil. It is the first of at most n.
-func (s *slab) clone(b []byte, n int) []byte {
-	if len(b) > slabSize/4 {
-		return bytes.Clone(b)
-	}
-	if len(*s) < len(b) || *s == nil {
-		*s = make([]byte, min(len(b)*n, slabSize))
-	}
-	size := copy(*s, b)
-	b, *s = (*s)[:size:size], (*s)[size:]
-	return b
-}
-
-// lookLocally keeps the hits in memory, and returns the other keys.
-func (r *read[K, V]) lookLocally(keys []K) (rest []K) {
-	c, now := r.cache, time.Now()
-	ms := milli(now)
-	var copies slab
-	repeats := false // whether a repeated key has been seen; until then none is looked for
-	for i, key := range keys {
-		if repeats && r.has(key) {
-			continue
-		}
-		name, before := c.cfg.Key(key), len(r.values)
-		e := c.local.get(name, now)
-		hit := e != nil
-		if hit && e.decoded {
-			hit = r.takeDecoded(key, name, e, ms)
-		} else if hit {
-			hit = r.take(key, name, copies.clone(e.stored, len(keys)-i), ms)
-		}
-		if !hit {
-			rest = append(rest, key)
-		}
-		repeats = repeats || hit && len(r.values) == before
-	}
-	return slices.DeleteFunc(rest, r.has) // a repeated key may have come or gone meanwhile
-}
-
-func (r *read[K, V]) has(key K) bool {
-	_, ok := r.values[key]
-	return ok
-}
-
-// fetch reads names from Redis, and lets the local tier keep what it can.
-func (r *read[K, V]) fetch(names []string) []redisbatch.Result {
-	c := r.cache
-	gets := step{names: names, replicas: c.cfg.NoLeases && c.local == nil}
-	var fetches []fetch
-	var began time.Time
-	if c.local != nil && len(names) > 0 {
-		began = time.Now()
-		fetches = c.local.begin(r.ctx, &gets, began)
-		defer c.local.end(fetches) // a hook or the codec may panic
-	}
-	results, err := c.store.run(r.ctx, &gets, redisBudget(r.ctx))
-	for i, f := range fetches {
-		c.local.keep(f, &results[f.index], &results[len(names)+i], began)
-	}
-	if c.cfg.Load != nil && r.ctx.Err() == nil {
-		c.absorb(r.ctx, err)
-	}
-	return results
-}
-
-// reserve gives r.values a zero value for each of keys, which finds the repeats
-// without a second map. It returns the keys without them, and how often each
-// key was repeated.
-func (r *read[K, V]) reserve(keys []K) (unique []K, repeats map[K]int) {
-	unique = keys
-	var zero V
-	for i, key := range keys {
-		before := len(r.values)
-		r.values[key] = zero
-		switch {
-		case len(r.values) == before:
-			if repeats == nil {
-				repeats, unique = map[K]int{}, keys[:i:i]
-			}
-			repeats[key]++
-		case repeats != nil:
-			unique = append(unique, key)
-		}
-	}
-	return unique, repeats
-}
-
-// take keeps stored as the answer for key, and reports whether it was one. The
-// codec may keep stored.
-func (r *read[K, V]) take(key K, name string, stored []byte, now unixMilli) bool {
-	if r.cache.refresher == nil && !reserved(stored) {
-		return r.decode(key, stored)
-	}
+// take finishes an item if stored is an answer, and reports whether it is. The codec
+// may keep stored.
+func (r read[K, V]) take(it *item[K, V], stored []byte, now unixMilli) bool {
 	e := parse(stored, now)
-	switch {
-	case e.kind == entryAbsence:
-		delete(r.values, key)
-	case e.kind != entryValue || !r.decode(key, e.payload):
-		return false
-	}
-	r.noteIfDue(key, name, &e, now)
-	return true
-}
-
-// takeDecoded is take for a local entry that holds a value.
-func (r *read[K, V]) takeDecoded(key K, name string, e *localEntry[V], now unixMilli) bool {
-	if len(e.stored) > 0 || r.cache.refresher != nil {
-		header := parse(e.stored, now)
-		if !header.answers() {
+	if e.kind == entryValue {
+		value, err := r.cfg.Codec.Unmarshal(e.payload)
+		if err != nil {
+			r.counters.codecErrors.Add(1)
+			r.report(r.ctx, fmt.Errorf("cache: decoding a value: %w", err))
 			return false
 		}
-		r.noteIfDue(key, name, &header, now)
+		it.value = value
 	}
-	r.values[key] = e.value
-	return true
+	return r.accept(it, &e, now)
 }
 
-func (r *read[K, V]) noteIfDue(key K, name string, e *entry, now unixMilli) {
-	if refresher := r.cache.refresher; refresher != nil && refresher.due(e, now) {
-		r.due = append(r.due, keyName[K]{key, name})
+// takeLocal is take for an entry in memory, the first of at most n.
+func (r read[K, V]) takeLocal(it *item[K, V], kept *localEntry[V], now unixMilli, copies *slab, n int) bool {
+	if !kept.decoded {
+		return r.take(it, copies.clone(kept.stored, n), now)
 	}
+	e := parse(kept.stored, now)
+	if e.kind == entryValue {
+		r.local.copier.Copy(&it.value, &kept.value)
+	}
+	return r.accept(it, &e, now)
 }
 
-func (r *read[K, V]) decode(key K, payload []byte) bool {
-	value, err := r.cache.cfg.Codec.Unmarshal(payload)
-	if err != nil {
-		r.cache.counters.codecErrors.Add(1)
-		r.cache.absorb(r.ctx, fmt.Errorf("cache: decoding a value: %w", err))
-		return false
-	}
-	r.values[key] = value
-	return true
+// accept finishes an item that has been given the value of e, if e is an answer.
+func (r read[K, V]) accept(it *item[K, V], e *entry, now unixMilli) bool {
+	it.done = e.answers()
+	it.found = e.kind == entryValue
+	it.due = it.done && r.refresher != nil && r.refresher.due(e, now)
+	return it.done
 }

@@ -17,8 +17,8 @@ import (
 	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
 
-// These are the releases that introduced each format of entries.
-const formatOne, formatTwo = "9463b22", "18e55d5"
+// These are the releases that introduced each format of entries, and the last release.
+const formatOne, formatTwo, lastRelease = "9463b22", "18e55d5", "8391abf"
 
 var withReleases = flag.Bool("cache.releases", false, "build earlier releases from git, and run them beside this one")
 
@@ -101,14 +101,13 @@ func TestAReleasedProcessSharesKeysWithANewOne(t *testing.T) {
 		t.Skip("it needs -cache.releases")
 	}
 	t.Parallel()
-	for _, commit := range []string{formatOne, formatTwo} {
+	for _, commit := range []string{formatOne, formatTwo, lastRelease} {
 		t.Run(commit, func(t *testing.T) { testMixedFleet(t, newWorld(t, rig.Open, rig.SharedReal(t)), commit) })
 	}
 }
 
 func testMixedFleet(t *testing.T, w *world, commit string) {
 	old := w.startReleased(buildReleased(t, commit))
-	keepAbsences := func(cfg *config) { cfg.NotFoundTTL = time.Hour }
 	c, stamping := w.cache(keepAbsences), w.cache(keepAbsences, refreshAfter(time.Minute))
 	keys, rows := []string{"plain", "escaped", "absent"}, map[string]string{"plain": valueOf("plain"), "escaped": goldenStamp}
 	w.write("escaped", goldenStamp)
@@ -130,9 +129,9 @@ func testMixedFleet(t *testing.T, w *world, commit string) {
 		assert.Equal(t, rows, w.get(stamping, keys...))
 		time.Sleep(20 * time.Millisecond)
 	}
-	assert.Equal(t, map[string]int{formatOne: 2, formatTwo: 1}[commit], loads())
+	assert.Equal(t, map[string]int{formatOne: 2, formatTwo: 1, lastRelease: 1}[commit], loads())
 
-	if commit == formatTwo { // its stamps are read, and so is the value inside the lease of its reload
+	if commit != formatOne { // its stamps are read, and so is the value inside the lease of its reload
 		w.write("plain", "reloaded")
 		old.call("refresh", func() { assert.Equal(t, rows, w.get(c, keys...)) }, keys...)
 		assert.Equal(t, stampPrefix, w.stored("plain")[:len(stampPrefix)])

@@ -20,10 +20,11 @@ func failing(context.Context, []string) (map[string]string, error) { return nil,
 func refreshAfter(d time.Duration) func(*config) { return func(cfg *config) { cfg.RefreshAfter = d } }
 
 // idle reports whether c has no load under way or lingering.
-func idle(c *Cache[string, string]) bool {
+func idle[K comparable, V any](c *Cache[K, V]) bool {
 	c.table.mu.Lock()
 	defer c.table.mu.Unlock()
-	return len(c.table.loads) == 0
+	q := &c.table.queue
+	return len(c.table.records)+c.table.orphans+q.running+q.reloading+q.keys+q.waiting.Len() == 0
 }
 
 // eachReload runs test with each way to set a reload off. With RefreshAfter, a
@@ -35,8 +36,8 @@ func eachReload(t *testing.T, test func(t *testing.T, w *world, mode func(*confi
 		})
 	})
 	t.Run("RefreshAfter", func(t *testing.T) {
-		each(t, func(t *testing.T, w *world) {
-			test(t, w, refreshAfter(time.Minute), func(c *Cache[string, string], key string) { _, _, _ = c.Get(t.Context(), key) })
+		eachStyle(t, func(t *testing.T, w *world) {
+			test(t, w, refreshAfter(time.Minute), func(c *Cache[string, string], key string) { _, _ = getMany(t.Context(), c, []string{key}) })
 		})
 	})
 }

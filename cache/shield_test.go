@@ -292,13 +292,19 @@ func TestBriefStallsBehindAWarmCacheCauseNoLoad(t *testing.T) {
 
 // testColdBatch reads n cold keys twice, with no deadline.
 func testColdBatch(t *testing.T, w *world, client *redisbatch.Client, n, maxLoadBatch int) {
-	ids, rows := make([]int, n), map[int]int{}
+	ids := make([]int, n)
 	for id := range ids {
-		ids[id], rows[id] = id, id
+		ids[id] = id
 	}
 	c, err := New(client, Config[int, int]{
 		Key: strconv.Itoa, TTL: time.Hour, MaxLoadBatch: maxLoadBatch, OnError: w.absorb,
-		Load: func(context.Context, []int) (map[int]int, error) { return rows, nil },
+		Load: func(_ context.Context, ids []int) (map[int]int, error) {
+			rows := map[int]int{}
+			for _, id := range ids {
+				rows[id] = id
+			}
+			return rows, nil
+		},
 	})
 	require.NoError(t, err)
 	defer c.Close()

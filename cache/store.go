@@ -1,12 +1,13 @@
 package cache
 
 import (
-	"cmp"
 	"context"
+	"math"
 	"slices"
 	"time"
 
 	"github.com/redisbatch/redisbatch"
+	"github.com/redisbatch/redisbatch/internal/callback"
 	"github.com/redisbatch/redisbatch/internal/callopt"
 )
 
@@ -18,10 +19,19 @@ const (
 	// slow command. Going to the source for that would load it with every hit.
 	ordinaryPause = 200 * time.Millisecond
 
+	// minBudget is the least time for a step that others than its caller depend on.
+	minBudget = 100 * time.Millisecond
+
+	// forever is the budget of a step that has no deadline.
+	forever time.Duration = math.MaxInt64
+
 	// A step within these sizes cannot be slow because it is large.
 	smallStepKeys  = 100
 	smallStepBytes = 64 << 10
 )
+
+// never is the deadline of a context that has none.
+var never = time.Date(9999, 1, 1, 0, 0, 0, 0, time.UTC)
 
 // A store is a Cache's way to Redis.
 type store struct {
@@ -31,7 +41,7 @@ type store struct {
 	onWrite  func(names []string) // told when a write has ended, however it did; may be nil
 }
 
-// A step is one call of the Client, about distinct keys.
+// A step is one call of the Client.
 type step struct {
 	names    []string
 	ops      []redisbatch.Op // one for each name, and any others after those; nil to get each name
@@ -45,27 +55,33 @@ func newStep(keys int, writes bool) *step {
 }
 
 func (s *step) add(name string, op redisbatch.Op, bytes int) {
-	s.names, s.ops, s.bytes = append(s.names, name), append(s.ops, op), s.bytes+bytes
+	s.names = append(s.names, name)
+	s.ops = append(s.ops, op)
+	s.bytes += bytes
 }
 
-// redisBudget returns how long a caller with ctx can wait for Redis and still have
-// time for the source: half of its time, or up to two thirds to sit out an
-// ordinaryPause. It is 0 if ctx has no deadline or has ended.
-func redisBudget(ctx context.Context) time.Duration {
-	left := timeLeft(ctx)
-	return max(left/2, min(left/3*2, ordinaryPause))
-}
-
-// timeLeft returns 0 if ctx has no deadline or has ended.
-func timeLeft(ctx context.Context) time.Duration {
-	if deadline, ok := ctx.Deadline(); ok && ctx.Err() == nil {
-		return max(time.Until(deadline), 0)
+func deadlineOf(ctx context.Context) time.Time {
+	if deadline, ok := ctx.Deadline(); ok {
+		return deadline
 	}
-	return 0
+	return never
+}
+
+// budgetUntil returns how long a caller can wait for Redis and still have time for the
+// source: half of its time, or up to two thirds to sit out an ordinaryPause. A deadline
+// that has passed limits nothing, as whatever is still sent is not for that caller.
+func budgetUntil(deadline time.Time) time.Duration {
+	if deadline.Equal(never) {
+		return forever
+	}
+	if left := time.Until(deadline); left > 0 {
+		return max(left/2, min(left/3*2, ordinaryPause), 1)
+	}
+	return forever
 }
 
 // run returns one result for each op of s, and an error if any has one. budget is
-// from [redisBudget]. It limits the silence of each node, and the whole of a small step.
+// from [budgetUntil]. It limits the silence of each node, and the whole of a small step.
 func (st *store) run(ctx context.Context, s *step, budget time.Duration) (results []redisbatch.Result, err error) {
 	if len(s.names) == 0 {
 		return nil, nil
@@ -73,10 +89,11 @@ func (st *store) run(ctx context.Context, s *step, budget time.Duration) (result
 	if s.writes && st.onWrite != nil {
 		defer st.onWrite(s.names)
 	}
-	opts, timeout := callopt.Options{PrimaryOnly: !s.replicas}, st.timeout
+	opts := callopt.Options{PrimaryOnly: !s.replicas}
+	timeout := st.timeout
 	if timeout == 0 {
-		opts.MaxSilence = min(cmp.Or(budget, maxSilence), maxSilence)
-		if len(s.names) <= smallStepKeys && s.bytes <= smallStepBytes {
+		opts.MaxSilence = min(budget, maxSilence)
+		if budget != forever && len(s.names) <= smallStepKeys && s.bytes <= smallStepBytes {
 			timeout = budget
 		}
 	}
@@ -105,7 +122,11 @@ func (st *store) runIsolated(ctx context.Context, s *step, budget time.Duration)
 	if len(s.names) == 0 {
 		return nil, nil
 	}
-	if crash := isolate(func() { results, err = st.run(ctx, s, budget) }); crash != nil {
+	crash := callback.Isolate(func() error {
+		results, err = st.run(ctx, s, budget)
+		return nil
+	})
+	if crash != nil {
 		return slices.Repeat([]redisbatch.Result{{Status: redisbatch.Unknown, Err: crash}}, len(s.names)), crash
 	}
 	return results, err

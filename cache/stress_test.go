@@ -61,7 +61,7 @@ func (s *stress) read(ctx context.Context, t *testing.T, c *Cache[int, int64], b
 	for _, key := range batch {
 		floors[key] = s.invalidated[key].Load()
 	}
-	versions, err := c.GetMany(ctx, batch)
+	versions, err := getMany(ctx, c, batch)
 	failed, _ := err.(KeyErrors[int]) //nolint:errorlint // it is never wrapped
 	assert.Equal(t, len(batch), len(versions)+len(failed), "every key exists")
 	for key, version := range versions {
@@ -88,9 +88,14 @@ func staleReads(t *testing.T, w *world, leases bool) int64 {
 			}
 		})
 	}
+	var caches []*Cache[int, int64]
 	for process, cfg := range []Config[int, int64]{{}, {RefreshAfter: 5 * time.Millisecond}, {RefreshAfter: 20 * time.Millisecond, MaxLoadBatch: 2, MaxConcurrentLoads: 4}} {
+		if w.style == mergedLoads { // Loads merge only while they queue.
+			cfg.MaxConcurrentLoads = 1 + process
+		}
 		cfg.Key, cfg.TTL, cfg.NoLeases, cfg.Load, cfg.LoadTimeout = strconv.Itoa, time.Hour, !leases, s.load, time.Second
 		c := newCache(w, w.client(), cfg)
+		caches = append(caches, c)
 		repeat(10*process, func(ctx context.Context, random *rand.Rand) {
 			s.write(ctx, c, random.IntN(stressKeys))
 			time.Sleep(5 * time.Millisecond)
@@ -122,13 +127,17 @@ func staleReads(t *testing.T, w *world, leases bool) int64 {
 	}
 	stop()
 	workers.Wait()
+	time.Sleep(linger + time.Second)
+	for _, c := range caches {
+		assert.True(t, idle(c), "the table is empty and every turn is free")
+	}
 	t.Logf("%d stale of %d values read; %d loads", s.stale.Load(), s.reads.Load(), s.loads.Load())
 	require.Positive(t, s.reads.Load())
 	return s.stale.Load()
 }
 
 func TestNoReadIsOlderThanTheLastInvalidate(t *testing.T) {
-	each(t, func(t *testing.T, w *world) { assert.Zero(t, staleReads(t, w, true)) })
+	eachStyle(t, func(t *testing.T, w *world) { assert.Zero(t, staleReads(t, w, true)) })
 }
 
 func TestWithoutLeasesSomeReadsAreStale(t *testing.T) {

@@ -2,61 +2,59 @@ package cache
 
 import (
 	"bytes"
-	"context"
+	"cmp"
 	"crypto/rand"
-	"maps"
 	"math"
 	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
-
-	"github.com/redisbatch/redisbatch"
 )
 
 const (
-	defaultMaxOrphans = 100
+	// maxOrphans bounds the flights that go on with no waiter, without MaxConcurrentLoads.
+	maxOrphans = 100
+
+	noLimit = math.MaxInt32
 
 	// linger is how long a row that Redis could not take is kept for calls that
 	// began before its load, and are still waiting for Redis to fail.
 	linger = maxSilence
-
-	// closeTimeout is how long Close lets jobs take to give up their leases.
-	closeTimeout = maxSilence
-
-	// The pause before a poll doubles from firstPause to lastPause.
-	firstPause = 2 * time.Millisecond
-	lastPause  = 50 * time.Millisecond
 )
 
-// A table holds the loads and polls that one Cache has under way. Hits never
-// take its lock, and no func of the user's runs under it.
+// A table has a record of each key that one Cache is loading or waiting for. It is
+// where flights and calls meet. Hits never take its lock, and no func of the user's
+// runs under it.
 type table[K comparable, V any] struct {
 	// clock orders calls and loads. A flight advances it just before Load, and a
-	// call reads it first of all.
+	// call reads it before it asks Redis.
 	clock atomic.Uint64
 
-	issuer    [tokenSize / 2]byte // random; every token of this Cache starts with it
-	turns     chan struct{}       // a semaphore; nil without MaxConcurrentLoads
-	releasing atomic.Int32        // flights that are still trying to give up their leases
-	closing   chan struct{}       // closed by Close, with mu held
+	issuer [tokenSize / 2]byte // random; every token of this Cache starts with it
 
-	mu         sync.Mutex
-	jobs       map[*job]bool          // those whose goroutines are running
-	loads      map[string]*load[K, V] // by name, the latest of a list; nil when there are none
-	listed     int                    // the loads in those lists
-	polls      map[string]*poll       // by name; those not yet sent
-	orphans    int                    // flights that go on with no waiter
-	maxOrphans int
+	mu      sync.Mutex
+	records map[string]*record[K, V] // by name; nil when empty, as a map never shrinks
+	queue   queue[K, V]
+	merging *flight[K, V] // the last that MergeLoads began for misses, while it is queued
+	orphans int
 }
 
-func newTable[K comparable, V any](maxLoads int) *table[K, V] {
-	t := &table[K, V]{closing: make(chan struct{}), jobs: map[*job]bool{}, polls: map[string]*poll{}, maxOrphans: defaultMaxOrphans}
-	_, _ = rand.Read(t.issuer[:]) // it never fails
-	if maxLoads > 0 {
-		t.turns, t.maxOrphans = make(chan struct{}, maxLoads), math.MaxInt
-	}
-	return t
+// A record is in the table while it has a load or a waiter.
+type record[K comparable, V any] struct {
+	key     K
+	name    string
+	loads   []*load[K, V]
+	waiters []*miss[K, V]
+	pollers []*miss[K, V] // those for whom a poll is yet to be sent
+
+	// Most records have one load and one waiter, and these save allocating for them.
+	oneLoad   [1]*load[K, V]
+	oneWaiter [1]*miss[K, V]
+}
+
+func (t *table[K, V]) init(maxLoads int) {
+	_, _ = rand.Read(t.issuer[:]) // It never fails.
+	t.queue.limit = cmp.Or(min(maxLoads, noLimit), noLimit)
 }
 
 func (t *table[K, V]) newToken() (tok token) {
@@ -67,267 +65,182 @@ func (t *table[K, V]) newToken() (tok token) {
 // issued reports whether tok is from this Cache.
 func (t *table[K, V]) issued(tok token) bool { return bytes.HasPrefix(tok[:], t.issuer[:]) }
 
-func (t *table[K, V]) closed() bool {
-	select {
-	case <-t.closing:
-		return true
-	default:
-		return false
-	}
-}
+// A flight's goroutine calls the next five methods, in this order except for endTurn.
 
-// launch runs j on a goroutine that close can wait for. t is locked.
-func (t *table[K, V]) launch(j *job, run func()) {
-	if t.jobs[j] = true; !t.closed() {
-		j.closing = t.closing
-	}
-	go func() {
-		run()
-		j.kill()
-		t.mu.Lock()
-		defer t.mu.Unlock()
-		delete(t.jobs, j)
-		close(j.ended)
-	}()
-}
-
-// close cancels every job and waits for them, but kills those that take too long.
-func (t *table[K, V]) close() {
+// prepare skips the keys that f need not load, now that it has its turn.
+func (t *table[K, V]) prepare(f *flight[K, V]) {
 	t.mu.Lock()
-	close(t.closing)
-	jobs := slices.Collect(maps.Keys(t.jobs))
-	t.mu.Unlock()
-
-	endAll := func(end func(*job), limit time.Duration) {
-		for _, j := range jobs {
-			end(j)
+	defer t.mu.Unlock()
+	f.leaseTTL = f.cfg.leaseTTL(t.queue.keys)
+	for _, l := range f.loads {
+		wanted := len(l.record.waiters) > 0
+		if f.reason == LoadRefreshAfter {
+			wanted = len(l.record.loads) == 1
 		}
-		ctx, cancel := context.WithTimeout(context.Background(), limit)
-		defer cancel()
-		for _, j := range jobs {
-			await(ctx, j.ended, nil)
+		if !wanted || f.cancelled() {
+			l.plan = planSkip
+			t.withdraw(l, false)
 		}
 	}
-	endAll(func(j *job) { j.cancel() }, closeTimeout)
-	endAll(func(j *job) { j.kill() }, loadGrace) // only the user's code can outlast this
 }
 
-// review decides whether f goes on. With no waiter left it does so only if it
-// will fill keys, which other processes and later calls wait for. t is locked.
+// begin publishes which keys f has leased, just before it calls Load.
+func (t *table[K, V]) begin(f *flight[K, V]) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, l := range f.loads {
+		if l.plan == planSkip {
+			t.withdraw(l, true)
+		} else if l.leased && l.plan != planLease {
+			l.leased = false
+			t.announce(l, false)
+		}
+	}
+	f.began = t.clock.Add(1)
+	f.phase.Store(phaseLoading)
+	t.review(f)
+}
+
+// finish hands the rows of f to the calls that wait for them.
+func (t *table[K, V]) finish(f *flight[K, V]) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	f.phase.Store(phaseLoaded)
+	t.review(f)
+	cancelled := f.cancelled() // Then its errors say nothing of the source.
+	for _, l := range f.loads {
+		if cancelled {
+			t.withdraw(l, false)
+		} else {
+			t.announce(l, true)
+		}
+	}
+}
+
+// retire forgets the loads of f once it has stored them, or after they have lingered.
+func (t *table[K, V]) retire(f *flight[K, V]) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	lingers := false
+	for _, l := range f.loads {
+		if l.plan != planBypass || l.record == nil {
+			t.unlist(l)
+			continue
+		}
+		lingers = true
+		for _, other := range slices.Clone(l.record.loads) { // l serves every call that an earlier one could.
+			if other.flight.phase.Load() == phaseLoaded && other.plan == planBypass && other.flight.began < f.began {
+				t.unlist(other)
+			}
+		}
+	}
+	if lingers {
+		time.AfterFunc(linger, func() {
+			t.mu.Lock()
+			defer t.mu.Unlock()
+			for _, l := range f.loads {
+				t.unlist(l)
+			}
+		})
+	}
+}
+
+// endTurn lets the next flight go, once the Load of f has returned.
+func (t *table[K, V]) endTurn(f *flight[K, V]) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.queue.endTurn(f)
+	t.dispatch()
+}
+
+// The methods below need t to be locked.
+
+// recordOf returns the record for name, and makes one if there is none.
+// That is one of at most n.
+func (t *table[K, V]) recordOf(key K, name string, n int) *record[K, V] {
+	r := t.records[name]
+	if r == nil {
+		if t.records == nil {
+			t.records = make(map[string]*record[K, V], n)
+		}
+		r = &record[K, V]{key: key, name: name}
+		r.loads = r.oneLoad[:0]
+		r.waiters = r.oneWaiter[:0]
+		t.records[name] = r
+	}
+	return r
+}
+
+// prune removes r if nothing needs it.
+func (t *table[K, V]) prune(r *record[K, V]) {
+	if len(r.loads) == 0 && len(r.waiters) == 0 {
+		delete(t.records, r.name)
+		if len(t.records) == 0 {
+			t.records = nil
+		}
+	}
+}
+
+// unlist takes l off its record, if it is still there.
+func (t *table[K, V]) unlist(l *load[K, V]) {
+	if r := l.record; r != nil {
+		l.record = nil
+		r.loads = slices.DeleteFunc(r.loads, func(other *load[K, V]) bool { return other == l })
+		t.prune(r)
+	}
+}
+
+// announce wakes those who wait for the key of l. If l has ended, those whom it can
+// serve get its outcome.
+func (t *table[K, V]) announce(l *load[K, V], ended bool) {
+	if l.record == nil {
+		return
+	}
+	for _, m := range l.record.waiters {
+		if ended && m.accepts(l) {
+			m.receive(l)
+		} else {
+			m.wake()
+		}
+	}
+}
+
+// withdraw is announce and then unlist.
+func (t *table[K, V]) withdraw(l *load[K, V], ended bool) {
+	t.announce(l, ended)
+	t.unlist(l)
+}
+
+// dispatch starts every flight that can have a turn.
+func (t *table[K, V]) dispatch() {
+	for f := t.queue.pop(); f != nil; f = t.queue.pop() {
+		if t.merging == f {
+			t.merging = nil
+		}
+		f.phase.Store(phaseLeasing)
+		f.life.spawn(f.run)
+	}
+}
+
+// review decides whether f goes on. With no waiter left it does so only if it will
+// fill keys, which other processes and later calls wait for.
 func (t *table[K, V]) review(f *flight[K, V]) {
 	if f.orphan {
 		f.orphan = false
 		t.orphans--
 	}
-	if f.waiters > 0 || f.abandoned || f.phase() >= phaseLoaded {
-		return
-	}
-	useful := f.reason == LoadRefreshAfter || f.phase() != phaseQueued && slices.ContainsFunc(f.loads, (*load[K, V]).mayLease)
-	if useful && t.orphans < t.maxOrphans {
+	switch phase := f.phase.Load(); {
+	case f.waiters > 0, phase == phaseLoaded:
+	case phase == phaseQueued:
+		f.cancel()
+		t.queue.waiting.Remove(f.place)
+		for _, l := range f.loads {
+			t.withdraw(l, false)
+		}
+	case (t.orphans < maxOrphans || t.queue.limit != noLimit) && slices.ContainsFunc(f.loads, func(l *load[K, V]) bool { return l.leased }):
 		f.orphan = true
 		t.orphans++
-		return
-	}
-	f.abandoned = true
-	f.job.cancel()
-}
-
-// publish moves f to a later phase, and wakes those who wait for it.
-func (t *table[K, V]) publish(f *flight[K, V], p phase) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	news := true
-	switch p {
-	case phaseLoading:
-		f.began = t.clock.Add(1)
-		t.remove(f, func(l *load[K, V]) bool { return l.fate == fateDropped })
-		// Waiters have expected each key to be loaded, with its lease if it wanted one.
-		news = slices.ContainsFunc(f.loads, func(l *load[K, V]) bool { return l.fate == fateDropped || l.wantsLease && l.hold != held })
-	case phaseStored:
-		t.retire(f)
-	}
-	f.current.Store(uint32(p))
-	t.review(f)
-	if news {
-		f.job.notify()
-	}
-}
-
-// retire forgets f's loads, at once or after they have lingered.
-func (t *table[K, V]) retire(f *flight[K, V]) {
-	lingers := func(l *load[K, V]) bool { return l.fate == fateBypass && !f.abandoned }
-	t.remove(f, func(l *load[K, V]) bool { return !lingers(l) })
-	if !slices.ContainsFunc(f.loads, lingers) {
-		return
-	}
-	for _, l := range f.loads {
-		if lingers(l) { // it replaces earlier ones, as it serves every call that they could
-			t.removeFrom(l.name, func(other *load[K, V]) bool {
-				return other.flight.phase() == phaseStored && other.flight.began < f.began
-			})
-		}
-	}
-	time.AfterFunc(linger, func() {
-		t.mu.Lock()
-		defer t.mu.Unlock()
-		t.remove(f, lingers)
-	})
-}
-
-// add lists l under its name. It is the first of at most n. t is locked.
-func (t *table[K, V]) add(l *load[K, V], n int) {
-	if t.loads == nil {
-		t.loads = make(map[string]*load[K, V], n)
-	}
-	l.earlier, t.loads[l.name] = t.loads[l.name], l
-	l.listed, t.listed = true, t.listed+1
-}
-
-// running returns the flights that have yet to load the key name. t is locked.
-func (t *table[K, V]) running(name string) (flights []*flight[K, V]) {
-	for l := t.loads[name]; l != nil; l = l.earlier {
-		if l.flight.phase() < phaseLoaded {
-			flights = append(flights, l.flight)
-		}
-	}
-	return flights
-}
-
-// remove takes the loads of f that are gone off their lists.
-func (t *table[K, V]) remove(f *flight[K, V], gone func(*load[K, V]) bool) {
-	staying := t.listed
-	for _, l := range f.loads {
-		if l.listed && gone(l) {
-			staying--
-		}
-	}
-	for _, l := range f.loads {
-		switch {
-		case !l.listed || !gone(l):
-		case staying == 0:
-			l.listed, l.earlier = false, nil
-		default:
-			t.removeFrom(l.name, func(other *load[K, V]) bool { return other == l })
-		}
-	}
-	if staying == 0 { // That saves a lookup for each key, and a map keeps the memory of its largest size.
-		t.loads, t.listed = nil, 0
-	}
-}
-
-func (t *table[K, V]) removeFrom(name string, gone func(*load[K, V]) bool) {
-	latest := t.loads[name]
-	for link := &latest; *link != nil; {
-		if l := *link; gone(l) {
-			*link, l.earlier, l.listed, t.listed = l.earlier, nil, false, t.listed-1
-		} else {
-			link = &l.earlier
-		}
-	}
-	if latest != nil {
-		t.loads[name] = latest
-	} else {
-		delete(t.loads, name)
-	}
-}
-
-// A job is work on a goroutine of its own that calls wait for: a flight or a poll.
-// It can outlive the call that started it, and keeps that call's context values.
-type job struct {
-	redisCtx context.Context // for its trips to Redis; ended by kill
-	workCtx  context.Context // for its Load or its pause; ended by cancel too
-
-	cancel context.CancelFunc // has it stop and clean up
-	kill   context.CancelFunc // has it stop cleaning up
-
-	closing <-chan struct{} // the table's; nil if the job began after Close
-	ended   chan struct{}   // closed when its goroutine ends
-
-	watchers map[*inbox]bool // the table's lock guards it
-}
-
-func newJob(ctx context.Context) *job {
-	j := &job{ended: make(chan struct{}), watchers: map[*inbox]bool{}}
-	j.redisCtx, j.kill = context.WithCancel(context.WithoutCancel(ctx))
-	j.workCtx, j.cancel = context.WithCancel(j.redisCtx)
-	return j
-}
-
-func (j *job) notify() {
-	for in := range j.watchers {
-		in.post(j)
-	}
-}
-
-// An inbox holds the jobs that have news for one call. The table's lock guards it.
-type inbox struct {
-	ready []*job
-	wake  chan struct{} // of capacity 1
-}
-
-func (in *inbox) post(j *job) {
-	in.ready = append(in.ready, j)
-	select {
-	case in.wake <- struct{}{}:
 	default:
+		f.cancel()
 	}
-}
-
-// A poll reads keys again after a pause, for every call that waits on them.
-// Calls join it only before it is sent, so what it reads is never older than
-// they are.
-type poll struct {
-	job *job
-
-	// The table's lock guards these until the poll is sent.
-	names     []string
-	index     map[string]int
-	pause     time.Duration // the shortest that the misses which added a name asked for
-	nextPause time.Duration
-
-	results []redisbatch.Result // constant once done
-	done    atomic.Bool
-}
-
-func newPoll(ctx context.Context) *poll {
-	return &poll{job: newJob(ctx), index: map[string]int{}, pause: lastPause}
-}
-
-func (p *poll) add(name string, pause time.Duration) {
-	p.index[name], p.names = len(p.names), append(p.names, name)
-	p.pause = min(p.pause, max(pause, firstPause))
-}
-
-// join makes all who share the poll back off like the one that has waited
-// longest, so that a stream of new callers does not keep the pause short.
-func (p *poll) join(pause time.Duration) {
-	p.nextPause = max(p.nextPause, min(2*max(pause, firstPause), lastPause))
-}
-
-func (p *poll) result(name string) *redisbatch.Result { return &p.results[p.index[name]] }
-
-// runPoll is the goroutine of p.
-func runPoll[K comparable, V any](c *Cache[K, V], p *poll) {
-	t, ctx := c.table, p.job.workCtx
-	await(ctx, nil, time.After(p.pause))
-	t.mu.Lock()
-	for _, name := range p.names {
-		delete(t.polls, name)
-	}
-	wanted := len(p.job.watchers) > 0
-	t.mu.Unlock()
-	if !wanted {
-		return
-	}
-
-	results, err := c.store.runIsolated(ctx, &step{names: p.names}, 0)
-	if ctx.Err() == nil {
-		c.absorb(ctx, err)
-	}
-
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	p.results = results
-	p.done.Store(true)
-	p.job.notify()
 }
