@@ -5,11 +5,13 @@ go 1.26.0
 require (
 	github.com/redis/go-redis/v9 v9.24.1
 	github.com/redis/rueidis v1.0.80
+	github.com/redis/rueidis/rueidisaside v1.0.74
 	github.com/redisbatch/redisbatch v0.0.0
 	github.com/redisbatch/redisbatch/otelbatch v0.0.0
 	github.com/segmentio/encoding v0.5.4
 	go.opentelemetry.io/otel/sdk v1.48.0
 	go.opentelemetry.io/otel/sdk/metric v1.48.0
+	golang.org/x/sync v0.25.0
 )
 
 require (

@@ -38,7 +38,7 @@ func main() {
 	s := &session{selected: regexp.MustCompile(""), only: regexp.MustCompile(""), clusters: map[int]*realcluster.Cluster{}}
 	flag.IntVar(&s.rounds, "rounds", 61, "interleaved rounds of each cell")
 	flag.DurationVar(&s.slice, "slice", 25*time.Millisecond, "how long a contender runs in one round")
-	flag.TextVar(s.selected, "run", s.selected, "`regexp` of the cells, or of the parts tags, growth, fairness, hooks, cache, local, tracking, scan and faults, to run")
+	flag.TextVar(s.selected, "run", s.selected, "`regexp` of the cells, or of the parts tags, growth, fairness, hooks, cache, coldstart, local, tracking, scan and faults, to run")
 	flag.TextVar(s.only, "only", s.only, "`regexp` of the peers to run")
 	flag.StringVar(&s.chart, "chart", "", "write a chart of the cells to this SVG `file`")
 	profile := flag.String("cpuprofile", "", "write a CPU profile to this `file`")
@@ -72,6 +72,7 @@ func main() {
 	}{
 		{"tags", s.measureTags}, {"growth", s.measureGrowth}, {"fairness", s.measureFairness}, {"hooks", s.measureHooks},
 		{"cache", s.measureCache}, {"local", s.measureLocal}, {"tracking", s.measureTracking}, {"scan", s.measureScan},
+		{"coldstart", s.measureColdStart},
 	} {
 		if s.selected.MatchString(part.name) {
 			part.run()
