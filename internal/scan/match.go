@@ -10,17 +10,22 @@ func matches(pattern, key string) bool {
 	}
 	// After a mismatch, the last star takes one more byte and matching goes on from there.
 	var afterStar, keyAtStar string
-	for starred := false; key != ""; {
-		if pattern != "" && pattern[0] == '*' {
-			pattern = pattern[1:]
-			starred, afterStar, keyAtStar = true, pattern, key
-		} else if rest, ok := matchByte(pattern, key[0]); ok {
-			pattern, key = rest, key[1:]
-		} else if starred {
-			keyAtStar = keyAtStar[1:]
-			pattern, key = afterStar, keyAtStar
-		} else {
+	for key != "" {
+		rest, ok := matchByte(pattern, key[0])
+		switch {
+		case strings.HasPrefix(pattern, "*"):
+			pattern = rest
+			afterStar = rest
+			keyAtStar = key
+		case ok:
+			pattern = rest
+			key = key[1:]
+		case keyAtStar == "": // There has been no star.
 			return false
+		default:
+			keyAtStar = keyAtStar[1:]
+			pattern = afterStar
+			key = keyAtStar
 		}
 	}
 	return strings.Trim(pattern, "*") == ""
@@ -45,16 +50,19 @@ func matchByte(pattern string, b byte) (rest string, ok bool) {
 func matchClass(class string, b byte) (rest string, ok bool) {
 	class, negated := strings.CutPrefix(class, "^")
 	for class != "" && class[0] != ']' {
+		size := 1
+		low := class[0]
 		switch {
 		case class[0] == '\\' && len(class) > 1:
-			ok, class = ok || class[1] == b, class[2:]
+			size = 2
+			low = class[1]
 		case len(class) > 2 && class[1] == '-':
-			// Servers compare C chars, which are signed on x86.
-			from, to, c := int8(class[0]), int8(class[2]), int8(b)
-			ok, class = ok || min(from, to) <= c && c <= max(from, to), class[3:]
-		default:
-			ok, class = ok || class[0] == b, class[1:]
+			size = 3
 		}
+		// Servers compare C chars, which are signed on x86.
+		from, to := int8(low), int8(class[size-1])
+		ok = ok || (min(from, to) <= int8(b) && int8(b) <= max(from, to))
+		class = class[size:]
 	}
 	return strings.TrimPrefix(class, "]"), ok != negated
 }

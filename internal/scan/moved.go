@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/redisbatch/redisbatch/internal/topology"
+	"github.com/redisbatch/redisbatch/internal/wire"
 )
 
 // maxHops bounds how often one round follows a slot to its next owner.
@@ -21,7 +22,7 @@ func (w *walk) listEach(ctx context.Context, addr string, slots topology.SlotSet
 		if w.nodes.ownerOf(slot) != addr { // The node has failed over meanwhile.
 			continue
 		}
-		switch err := w.chase(ctx, addr, slot); {
+		switch err := w.listAndFollow(ctx, addr, slot); {
 		case errors.Is(err, errTooLarge):
 			large.Add(slot)
 		case err != nil && !errors.Is(err, errElsewhere):
@@ -35,9 +36,9 @@ func (w *walk) listEach(ctx context.Context, addr string, slots topology.SlotSet
 	return err
 }
 
-// chase lists one slot, and follows it if it has moved. It yields only afterwards,
+// listAndFollow lists one slot, and follows it if it has moved. It yields only afterwards,
 // so that a slow caller does not give the slot time to move again.
-func (w *walk) chase(ctx context.Context, addr string, slot int) error {
+func (w *walk) listAndFollow(ctx context.Context, addr string, slot int) error {
 	var only topology.SlotSet
 	only.Add(slot)
 	for hop := 0; hop < maxHops && addr != ""; hop++ {
@@ -63,7 +64,7 @@ func (w *walk) cover(ctx context.Context, addr string, slots topology.SlotSet, r
 	}
 	w.pending = w.pending.Minus(source.whole)
 	last := source.last
-	for targetAddr, moving := range groupSlots(source.held.Minus(source.whole), last.targetOf) {
+	for targetAddr, moving := range groupSlots(source.kept.Minus(source.whole), last.targetOf) {
 		target, err := read(ctx, targetAddr, *moving, func(v *view) topology.SlotSet { return v.arriving })
 		if errors.Is(err, errElsewhere) {
 			w.introduceTarget(ctx, moving.First())
@@ -71,12 +72,12 @@ func (w *walk) cover(ctx context.Context, addr string, slots topology.SlotSet, r
 		if err != nil {
 			return nil, err
 		}
-		if last, _, err = w.nodes.look(ctx, addr, *moving, nil); err != nil {
+		if last, _, err = w.nodes.runWithView(ctx, addr, *moving, nil); err != nil {
 			return nil, err
 		}
 		w.pending = w.pending.Minus(target.whole)
 		if last.runID == source.first.runID && last.self.Epoch == source.first.self.Epoch {
-			w.pending = w.pending.Minus(target.held.And(last.owned))
+			w.pending = w.pending.Minus(target.kept.And(last.owned))
 		}
 	}
 	return last, nil
@@ -86,7 +87,7 @@ func (w *walk) cover(ctx context.Context, addr string, slots topology.SlotSet, r
 // go-redis cannot reach a Redis 6.2 primary without slots until an ASK has named it.
 func (w *walk) introduceTarget(ctx context.Context, slot int) {
 	for i := 0; ; i++ {
-		if key := "redisbatch:scan:" + strconv.Itoa(i); w.SlotOf(key) == slot {
+		if key := "redisbatch:scan:" + strconv.Itoa(i); wire.Slot(key) == slot {
 			_, _ = w.TypesOf(ctx, []string{key})
 			return
 		}
@@ -97,30 +98,24 @@ func (w *walk) introduceTarget(ctx context.Context, slot int) {
 func (w *walk) yieldListed(ctx context.Context) error {
 	keys := w.listed
 	w.listed = nil
-	if w.Match != "" {
-		keys = slices.DeleteFunc(keys, func(key string) bool { return !matches(w.Match, key) })
-	}
+	keys = slices.DeleteFunc(keys, func(key string) bool { return !matches(cmp.Or(w.Match, "*"), key) })
 	for page := range slices.Chunk(keys, cmp.Or(w.Count, defaultCount)) {
-		page, err := w.ofType(ctx, page)
-		if err != nil {
-			return err
+		kept := page
+		if w.Type != "" {
+			types, err := w.TypesOf(ctx, page)
+			if err != nil {
+				return err
+			}
+			kept = nil
+			for i, name := range types {
+				if strings.EqualFold(name, w.Type) {
+					kept = append(kept, page[i])
+				}
+			}
 		}
-		if err := w.emit(ctx, page); err != nil {
+		if err := w.emit(ctx, kept); err != nil {
 			return err
 		}
 	}
 	return nil
-}
-
-func (w *walk) ofType(ctx context.Context, keys []string) (kept []string, err error) {
-	if w.Type == "" {
-		return keys, nil
-	}
-	types, err := w.TypesOf(ctx, keys)
-	for i, name := range types {
-		if strings.EqualFold(name, w.Type) {
-			kept = append(kept, keys[i])
-		}
-	}
-	return kept, err
 }

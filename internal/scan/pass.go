@@ -10,6 +10,7 @@ import (
 
 	"github.com/redisbatch/redisbatch/internal/resp"
 	"github.com/redisbatch/redisbatch/internal/topology"
+	"github.com/redisbatch/redisbatch/internal/wire"
 )
 
 const (
@@ -19,27 +20,30 @@ const (
 	// A page is of defaultCount keys. Each comes with a view, which grows with the
 	// cluster, so in a large one the pages grow too: a key pays for viewBytesPerKey
 	// at most.
-	defaultCount, viewBytesPerKey = 1000, 16
+	defaultCount    = 1000
+	viewBytesPerKey = 16
 )
 
 var errTooLarge = errors.New("the slot has too many keys to list")
 
 // A pass reads the keys that the node at addr has in slots. It gives a slot up at
-// the first page whose view does not have it among holds.
-type pass func(ctx context.Context, addr string, slots topology.SlotSet, holds func(*view) topology.SlotSet) (sighting, error)
+// the first page whose view does not have it among keeps.
+type pass func(ctx context.Context, addr string, slots topology.SlotSet, keeps func(*view) topology.SlotSet) (coverage, error)
 
-// A sighting is what a pass has seen, from its first page to its last.
-type sighting struct {
+// A coverage is what a pass has seen, from its first page to its last.
+type coverage struct {
 	first, last *view
-	held        topology.SlotSet // the slots that were not given up
-	whole       topology.SlotSet // those of them that were whole at every page
+	kept        topology.SlotSet // The slots that were not given up.
+	whole       topology.SlotSet // Those of them that were whole at every page.
 }
 
-func (s *sighting) add(v *view, holds func(*view) topology.SlotSet) {
+func (s *coverage) add(v *view, keeps func(*view) topology.SlotSet) {
 	if s.first == nil {
 		s.first = v
 	}
-	s.last, s.held, s.whole = v, s.held.And(holds(v)), s.whole.And(v.whole)
+	s.last = v
+	s.kept = s.kept.And(keeps(v))
+	s.whole = s.whole.And(v.whole)
 }
 
 // A page is the keys in a reply to SCAN, and the slots of which they are wanted. It
@@ -50,7 +54,7 @@ type page struct {
 }
 
 func (w *walk) emitPage(ctx context.Context, p *page) error {
-	return w.emit(ctx, slices.DeleteFunc(texts(p.list), func(key string) bool { return !p.slots.Has(w.SlotOf(key)) }))
+	return w.emit(ctx, slices.DeleteFunc(texts(p.list), func(key string) bool { return !p.slots.Has(wire.Slot(key)) }))
 }
 
 // scanTo returns a pass by SCAN, which gives its pages to emit as it goes. It
@@ -59,31 +63,32 @@ func (w *walk) emitPage(ctx context.Context, p *page) error {
 // A page is emitted only when the next has been read. On some servers a cursor names
 // the page's last key, and deleting that key makes the next page skip one.
 func (w *walk) scanTo(emit func(context.Context, *page) error) pass {
-	return func(ctx context.Context, addr string, slots topology.SlotSet, holds func(*view) topology.SlotSet) (sighting, error) {
-		seen := sighting{held: slots, whole: slots}
+	return func(ctx context.Context, addr string, slots topology.SlotSet, keeps func(*view) topology.SlotSet) (coverage, error) {
+		seen := coverage{kept: slots, whole: slots}
 		var unsent *page
 		for cursor := "0"; ; {
-			v, reply, err := w.nodes.look(ctx, addr, seen.held, w.scanCommand(cursor, seen.last))
+			v, reply, err := w.nodes.runWithView(ctx, addr, seen.kept, w.scanCommand(cursor, seen.last))
 			if err != nil {
-				return sighting{}, err
+				return coverage{}, err
 			}
 			restarted := seen.last != nil && seen.last.runID != v.runID
-			seen.add(v, holds)
+			seen.add(v, keeps)
 			if restarted { // The cursor was another process's, which orders its keys differently.
 				cursor = "0"
 				continue
 			}
 			fields := resp.Elements(reply)
 			if len(fields) != 2 || fields[1][0].Kind != resp.List {
-				return sighting{}, &topology.Error{Addr: addr, Err: resp.ErrProtocol}
+				return coverage{}, &topology.Error{Addr: addr, Err: resp.ErrProtocol}
 			}
 			if unsent != nil {
 				if err := emit(ctx, unsent); err != nil {
-					return sighting{}, err
+					return coverage{}, err
 				}
 			}
-			unsent = &page{fields[1], seen.held}
-			if cursor = string(fields[0][0].Data); cursor == "0" || seen.held.IsEmpty() {
+			unsent = &page{fields[1], seen.kept}
+			cursor = string(fields[0][0].Data)
+			if cursor == "0" || seen.kept.IsEmpty() {
 				return seen, emit(ctx, unsent)
 			}
 		}
@@ -108,18 +113,18 @@ func (w *walk) scanCommand(cursor string, last *view) []string {
 }
 
 // list is a pass over one slot by CLUSTER GETKEYSINSLOT. It adds to w.listed.
-func (w *walk) list(ctx context.Context, addr string, slots topology.SlotSet, holds func(*view) topology.SlotSet) (sighting, error) {
-	v, reply, err := w.nodes.look(ctx, addr, slots, []string{"cluster", "getkeysinslot", strconv.Itoa(slots.First()), strconv.Itoa(maxListed + 1)})
+func (w *walk) list(ctx context.Context, addr string, slots topology.SlotSet, keeps func(*view) topology.SlotSet) (coverage, error) {
+	v, reply, err := w.nodes.runWithView(ctx, addr, slots, []string{"cluster", "getkeysinslot", strconv.Itoa(slots.First()), strconv.Itoa(maxListed + 1)})
 	switch {
 	case err != nil:
-		return sighting{}, err
+		return coverage{}, err
 	case reply[0].Kind != resp.List:
-		return sighting{}, &topology.Error{Addr: addr, Err: resp.ErrProtocol}
+		return coverage{}, &topology.Error{Addr: addr, Err: resp.ErrProtocol}
 	case reply[0].Len > maxListed:
-		return sighting{}, errTooLarge
+		return coverage{}, errTooLarge
 	}
-	seen := sighting{held: slots, whole: slots}
-	seen.add(v, holds)
+	seen := coverage{kept: slots, whole: slots}
+	seen.add(v, keeps)
 	w.listed = append(w.listed, texts(reply)...)
 	return seen, nil
 }

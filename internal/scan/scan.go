@@ -33,7 +33,8 @@ import (
 const (
 	// A primary is scanned if more than one in scanShare of its slots is pending, but
 	// only maxPasses times, in case they keep moving. Otherwise they are listed.
-	scanShare, maxPasses = 16, 2
+	scanShare = 16
+	maxPasses = 2
 
 	// minRounds is how many rounds in a row may finish no slot, however long they take.
 	minRounds = 5
@@ -49,7 +50,7 @@ type Config struct {
 	Count       int             // 0 for the default
 	Patience    time.Duration   // how long a failover may take, where the table cannot show that one is possible
 
-	SlotOf  func(key string) int
+	SlotOf  func(key string) int                                       // Unused.
 	TypesOf func(ctx context.Context, keys []string) ([]string, error) // as their primaries answer TYPE
 
 	ErrUnsettled error // for slots of which no node was seen to hold all the keys
@@ -59,7 +60,7 @@ type Config struct {
 // A walk is changed only by its caller's goroutine.
 type walk struct {
 	Config
-	nodes *asker
+	nodes *nodes
 	yield func(keys []string) bool
 
 	pending topology.SlotSet
@@ -71,7 +72,7 @@ type walk struct {
 // false. If it gets to the end and returns nil, it has missed no key.
 func Walk(ctx context.Context, cfg Config, yield func(keys []string) bool) error {
 	w := &walk{
-		Config: cfg, nodes: &asker{table: cfg.Table, errOneNode: cfg.ErrOneNode, patience: cfg.Patience}, yield: yield,
+		Config: cfg, nodes: &nodes{Config: &cfg}, yield: yield,
 		pending: topology.AllSlots(), passes: map[string]int{},
 	}
 	if err := w.run(ctx); !errors.Is(err, errStopped) {
@@ -81,17 +82,19 @@ func Walk(ctx context.Context, cfg Config, yield func(keys []string) bool) error
 }
 
 func (w *walk) run(ctx context.Context) error {
-	fruitless, progressAt := 0, time.Now()
+	idleRounds := 0
+	progressAt := time.Now()
 	for {
 		before := w.pending
 		if err := w.round(ctx); err != nil || w.pending.IsEmpty() {
 			return err
 		}
-		fruitless++
+		idleRounds++
 		if w.pending != before {
-			fruitless, progressAt = 0, time.Now()
+			idleRounds = 0
+			progressAt = time.Now()
 		}
-		if fruitless >= minRounds && time.Since(progressAt) > longPatience {
+		if idleRounds >= minRounds && time.Since(progressAt) > longWait {
 			return errors.Join(fmt.Errorf("%w: the scan could not cover %d slots", w.ErrUnsettled, w.pending.Count()), *w.nodes.lastFailure.Load())
 		}
 		if _, err := w.nodes.refresh(ctx); err != nil {
@@ -103,13 +106,14 @@ func (w *walk) run(ctx context.Context) error {
 // round gives each pending slot one more chance, at the primary that the table names.
 func (w *walk) round(ctx context.Context) error {
 	w.nodes.lastFailure.Store(new(error))
-	toScan, toList := map[string]topology.SlotSet{}, map[string]topology.SlotSet{}
+	toScan := map[string]topology.SlotSet{}
+	toList := map[string]topology.SlotSet{}
 	for addr, owned := range groupSlots(topology.AllSlots(), w.nodes.ownerOf) {
 		slots := owned.And(w.pending)
 		clustered, _ := w.nodes.clustered.Load(addr)
 		switch {
 		case slots.IsEmpty():
-		case clustered != true || slots.Count() > owned.Count()/scanShare && w.passes[addr] < maxPasses:
+		case clustered != true || (slots.Count() > owned.Count()/scanShare && w.passes[addr] < maxPasses):
 			toScan[addr] = slots
 			w.passes[addr]++
 		default:
@@ -137,7 +141,8 @@ func (w *walk) scanAtOnce(ctx context.Context, shares map[string]topology.SlotSe
 		done topology.SlotSet
 		err  error
 	}
-	pages, outcomes := make(chan *page), make(chan *outcome, len(shares))
+	pages := make(chan *page)
+	outcomes := make(chan *outcome, len(shares))
 	scan := w.scanTo(func(ctx context.Context, p *page) error {
 		select {
 		case pages <- p:

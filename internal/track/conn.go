@@ -2,12 +2,14 @@ package track
 
 import (
 	"context"
+	"fmt"
 	"net"
+	"strings"
 	"sync"
 	"time"
 
+	"github.com/redisbatch/redisbatch/internal/callback"
 	"github.com/redisbatch/redisbatch/internal/errorreply"
-	"github.com/redisbatch/redisbatch/internal/lane"
 	"github.com/redisbatch/redisbatch/internal/resp"
 )
 
@@ -16,7 +18,7 @@ import (
 // handled. It sets no deadlines, which a user's Dialer need not support.
 type conn struct {
 	socket  net.Conn
-	ctx     context.Context // its cause is why the conn has ended
+	ctx     context.Context // Its cause is why the conn has ended.
 	fail    context.CancelCauseFunc
 	replies chan []resp.Value
 }
@@ -25,16 +27,14 @@ type conn struct {
 func openConn(ctx context.Context, running *sync.WaitGroup, socket net.Conn, onPush func([]resp.Value)) *conn {
 	c := &conn{socket: socket, replies: make(chan []resp.Value, 1)}
 	c.ctx, c.fail = context.WithCancelCause(ctx)
-	context.AfterFunc(c.ctx, func() { _ = lane.Protect(socket.Close) })
-	running.Go(func() {
-		defer c.fail(errExited)
-		c.fail(lane.Protect(func() error { return c.read(onPush) }))
-	})
+	context.AfterFunc(c.ctx, func() { _ = callback.Protect(socket.Close) })
+	running.Go(func() { callback.Run(func() error { return c.read(onPush) }, c.fail) })
 	return c
 }
 
 func (c *conn) read(onPush func([]resp.Value)) error {
-	decoder, buffer := resp.Decoder{Pushes: resp.KeepPushes}, make([]byte, 16<<10)
+	decoder := resp.Decoder{Pushes: resp.KeepPushes}
+	buffer := make([]byte, 16<<10)
 	var values []resp.Value
 	for {
 		n, readErr := c.socket.Read(buffer)
@@ -44,7 +44,8 @@ func (c *conn) read(onPush func([]resp.Value)) error {
 			if values, used, complete, err = decoder.Decode(values, rest, 1); err != nil {
 				return err
 			}
-			if rest = rest[used:]; complete == 0 {
+			rest = rest[used:]
+			if complete == 0 {
 				continue
 			}
 			if values[0].Kind == resp.Push {
@@ -53,7 +54,7 @@ func (c *conn) read(onPush func([]resp.Value)) error {
 				select {
 				case c.replies <- values:
 				default:
-					return resp.ErrProtocol // a reply to no command
+					return resp.ErrProtocol // No command asked for it.
 				}
 			}
 			values = nil
@@ -64,20 +65,34 @@ func (c *conn) read(onPush func([]resp.Value)) error {
 	}
 }
 
-// ask returns the reply to a command, followed by its elements. An error reply is an error.
+// ask returns the reply to a command, followed by its elements. An error reply is an
+// error, and an error begins with the command's first two words.
 func (c *conn) ask(command ...string) ([]resp.Value, error) {
 	timeout := time.AfterFunc(replyTimeout, func() { c.fail(errSilent) })
 	defer timeout.Stop()
-	if _, err := c.socket.Write(resp.AppendCommand(nil, command...)); err != nil {
+	_, err := c.socket.Write(resp.AppendCommand(nil, command...))
+	if err != nil {
 		c.fail(err)
 	}
 	select {
 	case reply := <-c.replies:
-		if reply[0].Kind == resp.Error {
-			return nil, errorreply.New(string(reply[0].Data))
+		if reply[0].Kind != resp.Error {
+			return reply, nil
 		}
-		return reply, nil
+		err = errorreply.New(string(reply[0].Data))
 	case <-c.ctx.Done():
-		return nil, context.Cause(c.ctx)
+		err = context.Cause(c.ctx)
 	}
+	return nil, fmt.Errorf("%s: %w", strings.ToUpper(command[0]+" "+command[1]), err)
+}
+
+// checkPrimary asks for the server's role with HELLO, which every user may send.
+func (c *conn) checkPrimary() error {
+	reply, err := c.ask("hello", "3")
+	for i := 1; i+1 < len(reply); i++ {
+		if string(reply[i].Data) == "role" && string(reply[i+1].Data) == "replica" {
+			return errReplica
+		}
+	}
+	return err
 }

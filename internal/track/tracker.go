@@ -24,12 +24,12 @@ import (
 	"reflect"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
+	"github.com/redisbatch/redisbatch/internal/callback"
 	"github.com/redisbatch/redisbatch/internal/direct"
-	"github.com/redisbatch/redisbatch/internal/lane"
 	"github.com/redisbatch/redisbatch/internal/topology"
+	"github.com/redisbatch/redisbatch/internal/wire"
 )
 
 const (
@@ -41,13 +41,12 @@ const (
 	// Up to this many primaries, every heartbeat is CLUSTER NODES.
 	smallCluster = 8
 
-	// A connection is replaced when a reply has taken replyTimeout. The pause
-	// before the next doubles up to lastRetry, or lastRefusedRetry if the server
-	// has said no.
-	replyTimeout     = 2 * time.Second
-	firstRetry       = 25 * time.Millisecond
-	lastRetry        = 500 * time.Millisecond
-	lastRefusedRetry = 5 * time.Second
+	// A connection is replaced when a reply has taken replyTimeout. The wait before
+	// the next doubles up to maxBackoff, or maxRefusedBackoff if the server has said no.
+	replyTimeout      = 2 * time.Second
+	minBackoff        = 25 * time.Millisecond
+	maxBackoff        = 500 * time.Millisecond
+	maxRefusedBackoff = 5 * time.Second
 )
 
 // Config describes a [Tracker].
@@ -59,31 +58,30 @@ type Config struct {
 	OnError  func(error)
 }
 
-// A Tracker keeps a link to each primary, and a term for each slot.
+// A Tracker keeps a feed to each primary, and a term for each slot.
 type Tracker struct {
 	cfg    Config
 	ctx    context.Context
 	cancel context.CancelFunc
-	wake   chan struct{} // has the links reviewed; of capacity 1
+	wake   chan struct{} // It has the feeds reviewed, and has room for one.
 
-	running sync.WaitGroup // every goroutine but supervise's
-	stopped chan struct{}  // closed when they have all ended
+	running sync.WaitGroup // Every goroutine but supervise's.
+	stopped chan struct{}  // Closed when they have all ended.
 
-	terms [topology.NumSlots]atomic.Pointer[term] // nil if no Watch is valid; written with mu held
+	terms terms // Written with mu held.
 
-	mu        sync.Mutex
-	links     map[string]*link  // by address
-	members   map[string]member // by ID; what the links know
-	version   int               // counts the signs that the links' members may be out of date
-	redirects uint64            // the Table's count, when it was last looked at
-
-	// When a link last sent CLUSTER NODES, and last sent one that was answered.
-	askedAt, answeredAt time.Time
+	mu         sync.Mutex
+	feeds      map[string]*feed // By address.
+	members    members          // What the feeds know.
+	version    int              // Counts the signs that the feeds' members may be out of date.
+	redirects  uint64           // The Table's count, when it was last looked at.
+	askedAt    time.Time        // When a feed last sent CLUSTER NODES.
+	answeredAt time.Time        // When a feed last sent one that was answered.
 }
 
 // Start returns a Tracker that runs until it is closed or ctx ends.
 func Start(ctx context.Context, cfg Config) *Tracker {
-	t := &Tracker{cfg: cfg, wake: make(chan struct{}, 1), stopped: make(chan struct{}), links: map[string]*link{}}
+	t := &Tracker{cfg: cfg, wake: make(chan struct{}, 1), stopped: make(chan struct{}), feeds: map[string]*feed{}}
 	t.ctx, t.cancel = context.WithCancel(ctx)
 	go func() {
 		t.supervise()
@@ -112,10 +110,10 @@ func (t *Tracker) Close() {
 func (t *Tracker) endTerms() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.assign()
+	t.terms.set(func(int) term { return term{} })
 }
 
-// supervise reviews the links until t.ctx ends.
+// supervise reviews the feeds until t.ctx ends.
 func (t *Tracker) supervise() {
 	tick := time.NewTicker(heartbeat)
 	defer tick.Stop()
@@ -125,7 +123,7 @@ func (t *Tracker) supervise() {
 			t.review()
 		} else if !reported {
 			reported = true
-			t.report(err)
+			t.onError(err)
 		}
 		select {
 		case <-tick.C:
@@ -136,7 +134,7 @@ func (t *Tracker) supervise() {
 	}
 }
 
-// review starts and stops links, so that there is one to each primary.
+// review starts and stops feeds, so that there is one to each primary.
 func (t *Tracker) review() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -145,17 +143,20 @@ func (t *Tracker) review() {
 		t.cfg.Table.RefreshSoon()
 	}
 	reassign := false
-	for addr, l := range t.links {
+	for addr, f := range t.feeds {
 		// A server that is no cluster node does not say when the table gives it other slots.
-		reassign = reassign || !wanted[addr] || l.contact != nil && l.members == nil
+		reassign = reassign || !wanted[addr] || (f.contact != nil && f.members == nil)
 		if !wanted[addr] {
-			l.stop()
-			delete(t.links, addr)
+			f.stop()
+			delete(t.feeds, addr)
 		}
 	}
 	for addr := range wanted {
-		if t.links[addr] == nil {
-			t.links[addr] = startLink(t, addr)
+		if t.feeds[addr] == nil {
+			ctx, stop := context.WithCancel(t.ctx)
+			f := &feed{tracker: t, addr: addr, stop: stop}
+			t.feeds[addr] = f
+			t.running.Go(func() { f.run(ctx) })
 		}
 	}
 	if reassign {
@@ -163,25 +164,26 @@ func (t *Tracker) review() {
 	}
 }
 
-// primaries returns the addresses to keep links to. The table's are preferred,
+// primaries returns the addresses to keep feeds to. The table's are preferred,
 // as the Client is known to reach those. But it lacks a primary that has no slot
 // yet, which takes writes as soon as it begins to import one.
 func (t *Tracker) primaries() (wanted map[string]bool, tableIsOld bool) {
 	wanted = map[string]bool{}
-	reached := map[string]bool{} // by ID
+	reached := map[string]bool{} // By ID.
 	var last *topology.Node
-	for slot := range uint16(topology.NumSlots) {
+	for slot := range uint16(wire.NumSlots) {
 		n := t.cfg.Table.Owner(slot)
 		if n == nil || n == last {
 			continue
 		}
-		wanted[n.Addr], last = true, n
-		switch l := t.links[n.Addr]; {
-		case l == nil:
-		case l.members != nil:
-			reached[l.members[0].ID] = true
-			tableIsOld = tableIsOld || len(l.members[0].Slots) == 0
-		case l.unreachable:
+		wanted[n.Addr] = true
+		last = n
+		switch f := t.feeds[n.Addr]; {
+		case f == nil:
+		case f.members != nil:
+			reached[f.members[0].ID] = true
+			tableIsOld = tableIsOld || len(f.members[0].Slots) == 0
+		case f.unreachable:
 			tableIsOld = true
 		}
 	}
@@ -194,97 +196,26 @@ func (t *Tracker) primaries() (wanted map[string]bool, tableIsOld bool) {
 	return wanted, tableIsOld
 }
 
-// A member is the best that is known of a node.
-type member struct {
-	*topology.Member
-	contact *contact // nil unless the node has said this itself
-}
-
-// mergeMembers returns, by ID, what each node says of itself, or else the latest
-// that another says of it.
-func (t *Tracker) mergeMembers() map[string]member {
-	all := map[string]member{}
-	for _, l := range t.links {
-		for i := range l.members {
-			m := &l.members[i]
-			switch known, ok := all[m.ID]; {
-			case i == 0 && (known.contact == nil || m.Addr < known.Addr): // of two links to a node, always the same
-				all[m.ID] = member{m, l.contact}
-			case !ok || known.contact == nil && m.Epoch > known.Epoch:
-				all[m.ID] = member{Member: m}
-			}
-		}
-	}
-	return all
-}
-
 // assign gives a new term to each slot whose writes now go elsewhere.
 func (t *Tracker) assign() {
-	var current *term // shared by a run of slots
-	t.members = t.mergeMembers()
-	termOf := t.plan()
-	for slot := range t.terms {
-		switch want, old := termOf(slot), t.terms[slot].Load(); {
-		case want.owner == nil:
-			if old != nil {
-				t.terms[slot].Store(nil)
+	t.members = mergeMembers(t.feeds)
+	switch {
+	case t.ctx.Err() != nil: // The terms have ended, or are about to.
+	case len(t.members) > 0:
+		t.terms.set(t.members.termOf())
+	default: // The servers are no cluster, so the table says who owns what.
+		t.terms.set(func(slot int) term {
+			if n := t.cfg.Table.Owner(uint16(slot)); n != nil && t.feeds[n.Addr] != nil {
+				return term{owner: t.feeds[n.Addr].contact}
 			}
-		case old == nil || *old != want:
-			if current == nil || *current != want {
-				current = new(want)
-			}
-			t.terms[slot].Store(current)
-		}
+			return term{}
+		})
 	}
 }
 
-// plan returns what each slot's term should be. One without an owner is none.
-func (t *Tracker) plan() func(slot int) term {
-	if t.ctx.Err() != nil {
-		return func(int) term { return term{} }
-	}
-	members := t.members
-	if len(members) == 0 { // the servers are no cluster, so the table says who owns what
-		return func(slot int) term {
-			if n := t.cfg.Table.Owner(uint16(slot)); n != nil && t.links[n.Addr] != nil {
-				return term{owner: t.links[n.Addr].contact}
-			}
-			return term{}
-		}
-	}
-
-	var owners [topology.NumSlots]*member
-	for _, m := range members {
-		for _, span := range m.Slots {
-			for slot := span.Start; slot <= span.End; slot++ {
-				switch rival := owners[slot]; {
-				case rival == nil || m.Epoch > rival.Epoch:
-					owners[slot] = &m
-				case m.Epoch == rival.Epoch:
-					owners[slot] = &member{Member: m.Member} // disputed
-				}
-			}
-		}
-	}
-	return func(slot int) term {
-		owner := owners[slot]
-		if owner == nil {
-			return term{}
-		}
-		id, migrating := owner.Migrating[slot]
-		if migrating && members[id].contact == nil {
-			return term{}
-		}
-		if migrating {
-			return term{owner.contact, members[id].contact}
-		}
-		return term{owner: owner.contact}
-	}
-}
-
-// needsMembers reports whether the heartbeat that l is about to send must be CLUSTER
+// needsMembers reports whether the heartbeat that f is about to send must be CLUSTER
 // NODES. Its last took roundTrip.
-func (t *Tracker) needsMembers(l *link, roundTrip time.Duration) bool {
+func (t *Tracker) needsMembers(f *feed, roundTrip time.Duration) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if n := t.cfg.Table.Redirects(); n != t.redirects {
@@ -292,18 +223,19 @@ func (t *Tracker) needsMembers(l *link, roundTrip time.Duration) bool {
 		t.version++
 	}
 	now := time.Now()
-	nextReply := now.Add(heartbeat + 2*roundTrip + heartbeat/2) // with a margin
-	if len(t.links) > smallCluster && l.version == t.version && settled(l.members) &&
+	nextReply := now.Add(heartbeat + 2*roundTrip + heartbeat/2) // With a margin.
+	if len(t.feeds) > smallCluster && f.version == t.version && isStable(f.members) &&
 		now.Sub(t.askedAt) < heartbeat && t.heardFromAll().Add(validity).After(nextReply) {
 		return false
 	}
-	l.version, t.askedAt = t.version, now
+	f.version = t.version
+	t.askedAt = now
 	return true
 }
 
-// settled reports whether members come from a primary that is moving no slot, and
+// isStable reports whether members come from a primary that is moving no slot, and
 // is not cut off from news of the others.
-func settled(members []topology.Member) bool {
+func isStable(members []topology.Member) bool {
 	return members != nil && members[0].Primary && len(members[0].Migrating)+len(members[0].Importing) == 0 &&
 		!slices.ContainsFunc(members, func(m topology.Member) bool { return m.Doubted })
 }
@@ -312,83 +244,82 @@ func settled(members []topology.Member) bool {
 // reported its writes.
 func (t *Tracker) heardFromAll() time.Time {
 	earliest := t.answeredAt
-	for _, l := range t.links {
-		if l.heardAt.Before(earliest) {
-			earliest = l.heardAt
+	for _, f := range t.feeds {
+		if f.heardAt.Before(earliest) {
+			earliest = f.heardAt
 		}
 	}
 	return earliest
 }
 
-// heardRole records that l's node was a primary at the time sent.
-func (t *Tracker) heardRole(l *link, sent time.Time) {
+// recordRole records that f's node was a primary at the time sent.
+func (t *Tracker) recordRole(f *feed, sent time.Time) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	l.heardAt = sent
-	if !l.contact.holds(time.Now()) {
-		t.version++ // only CLUSTER NODES can begin a new contact
-	} else if l.version == t.version {
-		l.contact.extend(t.heardFromAll().Add(validity))
+	f.heardAt = sent
+	if !f.contact.covers(time.Now()) {
+		t.version++ // Only CLUSTER NODES can begin a new contact.
+	} else if f.version == t.version {
+		f.contact.extend(t.heardFromAll().Add(validity))
 	}
 }
 
-// heardMembers records the reply to CLUSTER NODES that was sent at the time sent.
+// recordMembers records the reply to CLUSTER NODES that was sent at the time sent.
 // members is nil for a primary that is no cluster node.
-func (t *Tracker) heardMembers(l *link, sent time.Time, members []topology.Member) {
+func (t *Tracker) recordMembers(f *feed, sent time.Time, members []topology.Member) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	changed := !reflect.DeepEqual(l.members, members)
-	if l.contact == nil || !l.contact.holds(time.Now()) { // its slots may have left and come back
-		l.contact, changed = newContact(), true
+	changed := !reflect.DeepEqual(f.members, members)
+	if !f.contact.covers(time.Now()) { // Its slots may have left and come back.
+		f.contact = newContact()
+		changed = true
 	}
-	if l.heardAt, l.unreachable = sent, false; sent.After(t.answeredAt) {
+	f.heardAt = sent
+	f.unreachable = false
+	if sent.After(t.answeredAt) {
 		t.answeredAt = sent
 	}
 	if changed {
-		l.members = members
+		f.members = members
 		t.version++
-		t.assign() // before extend, so that a slot which the node has lost gains no time
+		t.assign() // This comes before extend, so that a slot which the node has lost gains no time.
 		select {
 		case t.wake <- struct{}{}:
 		default:
 		}
 	}
-	l.contact.extend(sent.Add(validity))
+	f.contact.extend(sent.Add(validity))
 }
 
-// reset ends the terms of l's node and begins new ones: any of its keys may have
-// changed, but the connection is sound.
-func (t *Tracker) reset(l *link) {
+// endContact ends the terms of f's node, any of whose keys may have changed. The
+// next heartbeat begins new ones.
+func (t *Tracker) endContact(f *feed) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if old := l.contact; old != nil {
-		l.contact = &contact{began: old.began}
-		l.contact.lasts.Store(old.lasts.Load())
-		old.end()
-		t.version++
-		t.assign()
-	}
+	f.contact.end()
 }
 
-// lost ends the terms of l's node, and reports whether it was working till now.
-func (t *Tracker) lost(l *link, unreachable bool) (wasWorking bool) {
+// recordLoss records that f's connection has ended, and reports whether it had worked.
+func (t *Tracker) recordLoss(f *feed, unreachable bool) (worked bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if wasWorking = l.contact != nil; wasWorking {
-		l.contact.end()
-	}
-	l.contact, l.heardAt, l.members, l.unreachable = nil, time.Time{}, nil, unreachable
-	t.members = t.mergeMembers()
-	return wasWorking
+	worked = f.contact != nil
+	f.contact.end()
+	f.contact = nil
+	f.heardAt = time.Time{}
+	f.members = nil
+	f.unreachable = unreachable
+	t.members = mergeMembers(t.feeds)
+	return worked
 }
 
-// report does not wait for OnError, which must not hold up a new connection.
-func (t *Tracker) report(err error) {
+// onError does not wait for OnError, which must not hold up a new connection.
+func (t *Tracker) onError(err error) {
 	if t.cfg.OnError == nil || t.ctx.Err() != nil || errors.Is(err, context.Canceled) {
 		return
 	}
 	t.running.Go(func() {
-		_ = lane.Protect(func() error { // there is nobody to tell of its panic
+		_ = callback.Protect(func() error { // There is nobody to tell of its panic.
 			t.cfg.OnError(err)
 			return nil
 		})

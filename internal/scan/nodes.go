@@ -20,47 +20,44 @@ const (
 	// A node that cannot be reached is waited for this long. The longer time covers
 	// a failover with the servers' default node timeout, and applies where one can
 	// happen, or where the node answers that it is not ready.
-	shortPatience, longPatience = 5 * time.Second, 30 * time.Second
+	shortWait = 5 * time.Second
+	longWait  = 30 * time.Second
 
-	retryPause = 50 * time.Millisecond
+	retryDelay = 50 * time.Millisecond
 )
 
 // errElsewhere says that a node has failed, and that the table does not give it the
 // slots that were wanted of it.
 var errElsewhere = errors.New("the slots are on another node")
 
-var infoCommand = []string{"info", "server"}
-
-// An asker sends a walk's commands, and waits for nodes that are down. It is safe
+// nodes sends a walk's commands, and waits for nodes that are down. It is safe
 // for concurrent use.
-type asker struct {
-	table      *topology.Table
-	errOneNode error
-	patience   time.Duration // the least that a node is waited for
+type nodes struct {
+	*Config
 
 	clustered   sync.Map              // a bool by address, for the nodes that have said
 	lastFailure atomic.Pointer[error] // of a node, in this round
 }
 
 // isClustered reports whether the node at addr is a cluster node.
-func (a *asker) isClustered(ctx context.Context, addr string, slots topology.SlotSet) (bool, error) {
-	if clustered, known := a.clustered.Load(addr); known {
+func (n *nodes) isClustered(ctx context.Context, addr string, slots topology.SlotSet) (bool, error) {
+	if clustered, known := n.clustered.Load(addr); known {
 		return clustered == true, nil
 	}
-	replies, err := a.ask(ctx, addr, slots, nil)
+	replies, err := n.ask(ctx, addr, slots, nil)
 	if err != nil {
 		return false, err
 	}
 	mode := infoField(replies[0], "_mode:") // Valkey has server_mode for redis_mode.
-	clustered := mode == "cluster" || mode == "" && !a.table.Single()
-	a.clustered.Store(addr, clustered)
+	clustered := mode == "cluster" || (mode == "" && !n.Table.Single())
+	n.clustered.Store(addr, clustered)
 	return clustered, nil
 }
 
-// look runs command, if there is one, and returns its reply and the node's view at
+// runWithView runs command, if there is one, and returns its reply and the node's view at
 // the same moment. slots are those that the node is wanted for.
-func (a *asker) look(ctx context.Context, addr string, slots topology.SlotSet, command []string) (*view, []resp.Value, error) {
-	clustered, err := a.isClustered(ctx, addr, slots)
+func (n *nodes) runWithView(ctx context.Context, addr string, slots topology.SlotSet, command []string) (*view, []resp.Value, error) {
+	clustered, err := n.isClustered(ctx, addr, slots)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -71,7 +68,7 @@ func (a *asker) look(ctx context.Context, addr string, slots topology.SlotSet, c
 	if command != nil {
 		commands = append(commands, command)
 	}
-	replies, err := a.ask(ctx, addr, slots, commands)
+	replies, err := n.ask(ctx, addr, slots, commands)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -81,34 +78,35 @@ func (a *asker) look(ctx context.Context, addr string, slots topology.SlotSet, c
 			return nil, nil, &topology.Error{Addr: addr, Err: err}
 		}
 	}
-	if a.table.Single() && v.owned != topology.AllSlots() {
-		return nil, nil, &topology.Error{Addr: addr, Err: a.errOneNode}
+	if n.Table.Single() && v.owned != topology.AllSlots() {
+		return nil, nil, &topology.Error{Addr: addr, Err: n.ErrOneNode}
 	}
 	v.runID = infoField(replies[0], "run_id:")
 	return v, replies[len(replies)-1], nil
 }
 
 // ask is exchange, tried again for as long as the node may come back.
-func (a *asker) ask(ctx context.Context, addr string, slots topology.SlotSet, commands [][]string) ([][]resp.Value, error) {
-	start, patience := time.Now(), max(a.patience, shortPatience)
+func (n *nodes) ask(ctx context.Context, addr string, slots topology.SlotSet, commands [][]string) ([][]resp.Value, error) {
+	start := time.Now()
+	maxWait := max(n.Patience, shortWait)
 	for {
-		replies, err := a.exchange(ctx, addr, commands)
+		replies, err := n.exchange(ctx, addr, commands)
 		refusal, answered := errors.AsType[redis.Error](err)
-		if err == nil || ctx.Err() != nil || errors.Is(err, redis.ErrClosed) || answered && !errorreply.Transient(refusal.Error()) {
+		if err == nil || ctx.Err() != nil || errors.Is(err, redis.ErrClosed) || (answered && !errorreply.Transient(refusal.Error())) {
 			return replies, err
 		}
-		a.lastFailure.Store(&err)
-		layout, refreshErr := a.refresh(ctx)
+		n.lastFailure.Store(&err)
+		layout, refreshErr := n.refresh(ctx)
 		if refreshErr != nil {
 			return nil, errors.Join(refreshErr, err)
 		}
-		if !a.ownsAny(addr, slots) {
+		if !n.ownsAny(addr, slots) {
 			return nil, errElsewhere
 		}
 		if answered || hasReplica(layout, addr) {
-			patience = max(patience, longPatience)
+			maxWait = max(maxWait, longWait)
 		}
-		if time.Since(start) > patience {
+		if time.Since(start) > maxWait {
 			return nil, err
 		}
 	}
@@ -116,49 +114,40 @@ func (a *asker) ask(ctx context.Context, addr string, slots topology.SlotSet, co
 
 // exchange returns the replies to INFO and to commands, which run as one
 // transaction. They share a connection, so one process answers them all.
-func (a *asker) exchange(ctx context.Context, addr string, commands [][]string) ([][]resp.Value, error) {
-	ctx, cancel := context.WithTimeout(ctx, longPatience) // The client may have no read timeout.
+func (n *nodes) exchange(ctx context.Context, addr string, commands [][]string) ([][]resp.Value, error) {
+	ctx, cancel := context.WithTimeout(ctx, longWait) // The client may have no read timeout.
 	defer cancel()
-	pipeline := slices.Concat([][]string{infoCommand}, commands)
-	if len(commands) > 1 {
-		pipeline = slices.Concat([][]string{infoCommand, {"multi"}}, commands, [][]string{{"exec"}})
+	inTransaction := len(commands) > 1
+	pipeline := commands
+	if inTransaction {
+		pipeline = slices.Concat([][]string{{"multi"}}, commands, [][]string{{"exec"}})
 	}
-	replies, err := a.table.Node(addr).Ask(ctx, pipeline...)
-	if err == nil {
-		err = firstError(addr, commands, replies)
+	replies, err := n.Table.Node(addr).Ask(ctx, append([][]string{{"info", "server"}}, pipeline...)...)
+	if err != nil {
+		return nil, err
 	}
-	if err != nil || len(commands) <= 1 {
+	if err := n.firstError(addr, replies); err != nil || !inTransaction {
 		return replies, err
 	}
 	replies = append(replies[:1:1], resp.Elements(replies[len(replies)-1])...)
 	if len(replies) != 1+len(commands) {
 		return nil, &topology.Error{Addr: addr, Err: resp.ErrProtocol}
 	}
-	return replies, firstError(addr, commands, replies)
+	return replies, n.firstError(addr, replies)
 }
 
-// firstError returns the first error reply. The first reply is INFO's: a server may
-// lack that command, but must not forbid it.
-func firstError(addr string, commands [][]string, replies [][]resp.Value) error {
+// firstError returns the first error reply, without the pattern, which may be a key. The
+// first reply is INFO's: a server may lack that command, but must not forbid it.
+func (n *nodes) firstError(addr string, replies [][]resp.Value) error {
 	for i, reply := range replies {
 		if reply[0].Kind != resp.Error {
 			continue
 		}
 		if text := string(reply[0].Data); i > 0 || errorreply.Code(text) == "NOPERM" || errorreply.Transient(text) {
-			return &topology.Error{Addr: addr, Err: errorreply.New(text, patternsIn(commands)...)}
+			return &topology.Error{Addr: addr, Err: errorreply.New(text, n.Match)}
 		}
 	}
 	return nil
-}
-
-// patternsIn returns the patterns of any SCAN among commands, which may be keys.
-func patternsIn(commands [][]string) (patterns []string) {
-	for _, command := range commands {
-		if i := slices.Index(command, "match"); i >= 0 && i+1 < len(command) {
-			patterns = append(patterns, command[i+1])
-		}
-	}
-	return patterns
 }
 
 // infoField returns what follows name on its line of a reply to INFO, or "".
@@ -168,28 +157,28 @@ func infoField(reply []resp.Value, name string) string {
 	return strings.TrimSpace(value)
 }
 
-// refresh pauses, and then updates the table. It fails only if the walk must end:
+// refresh waits a little, and then updates the table. It fails only if the walk must end:
 // without a new layout, the old table is still worth a try.
-func (a *asker) refresh(ctx context.Context) (topology.Layout, error) {
+func (n *nodes) refresh(ctx context.Context) (topology.Layout, error) {
 	select {
-	case <-time.After(retryPause):
+	case <-time.After(retryDelay):
 	case <-ctx.Done():
 	}
-	layout, _ := a.table.Refresh(ctx)
+	layout, _ := n.Table.Refresh(ctx)
 	return layout, ctx.Err()
 }
 
 // ownerOf returns the address that the table has for slot, or "".
-func (a *asker) ownerOf(slot int) string {
-	if owner := a.table.Owner(uint16(slot)); owner != nil {
+func (n *nodes) ownerOf(slot int) string {
+	if owner := n.Table.Owner(uint16(slot)); owner != nil {
 		return owner.Addr
 	}
 	return ""
 }
 
-func (a *asker) ownsAny(addr string, slots topology.SlotSet) bool {
+func (n *nodes) ownsAny(addr string, slots topology.SlotSet) bool {
 	for slot := range slots.All() {
-		if a.ownerOf(slot) == addr {
+		if n.ownerOf(slot) == addr {
 			return true
 		}
 	}
