@@ -45,6 +45,24 @@ func ExampleOpen() {
 	// Output: NotFound <nil>
 }
 
+func ExampleOpenURL() {
+	cluster, err := clustertest.Start(3) // stands in for real servers
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer cluster.Close()
+
+	// One node of a cluster will do, and so will a single server.
+	client, err := redisbatch.OpenURL("redis://"+cluster.Addrs()[0]+"?read_timeout=2s", nil)
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer client.Close()
+
+	fmt.Println(client.Ping(context.Background()))
+	// Output: <nil>
+}
+
 func ExampleNew() {
 	rdb := redis.NewClusterClient(&redis.ClusterOptions{Addrs: []string{"localhost:7000"}})
 	defer rdb.Close()
@@ -123,6 +141,15 @@ func ExampleClient_Do() {
 	}
 	fmt.Println(results[0].Status, results[1].Status, string(results[2].Value), results[2].TTL, results[3].Status)
 	// Output: OK Conflict mine 1m0s OK
+}
+
+func ExampleClient_DoOne() {
+	client, _, stop := start(nil)
+	defer stop()
+
+	result := client.DoOne(context.Background(), redisbatch.PutIfAbsent("lock", []byte("mine"), time.Minute))
+	fmt.Println(result.Status, result.Err)
+	// Output: OK <nil>
 }
 
 func ExampleExists() {
@@ -209,6 +236,54 @@ func ExampleScript() {
 	}
 	fmt.Println(results[1].Reply.Int())
 	// Output: 7 <nil>
+}
+
+func ExampleEval() {
+	client, _, stop := start(nil)
+	defer stop()
+	ctx := context.Background()
+
+	// The script names every key that it touches in KEYS. Their hash tag puts them in one slot.
+	const enqueue = `
+		if redis.call('SADD', KEYS[1], ARGV[1]) == 0 then return 0 end
+		return redis.call('RPUSH', KEYS[2], ARGV[1])`
+	keys := []string{"{jobs}:seen", "{jobs}:waiting"}
+	results, err := client.Do(ctx, []redisbatch.Op{
+		redisbatch.Eval(enqueue, keys, "resize"),
+		redisbatch.Eval(enqueue, keys, "resize"),
+		redisbatch.Eval(enqueue, keys, "upload"),
+	})
+	if err != nil {
+		log.Fatal(err)
+	}
+	for _, result := range results {
+		fmt.Println(result.Reply.Int())
+	}
+	// Output:
+	// 1 <nil>
+	// 0 <nil>
+	// 2 <nil>
+}
+
+func ExampleClient_Scan() {
+	client, _, stop := start(nil)
+	defer stop()
+	ctx := context.Background()
+	if _, err := client.PutMany(ctx, []redisbatch.Item{{Key: "user:1"}, {Key: "user:2"}, {Key: "order:1"}}); err != nil {
+		log.Fatal(err)
+	}
+
+	users := map[string]bool{} // A key may come twice.
+	for keys, err := range client.Scan(ctx, redisbatch.ScanOptions{Match: "user:*"}) {
+		if err != nil {
+			log.Fatal(err)
+		}
+		for _, key := range keys {
+			users[key] = true
+		}
+	}
+	fmt.Println(users)
+	// Output: map[user:1:true user:2:true]
 }
 
 func ExampleAtomic() {
