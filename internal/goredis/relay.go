@@ -19,11 +19,10 @@ func relay(cluster *redis.ClusterClient, p *lane.Pipeline) (lane.Outcome, error)
 	for i := range p.Len() {
 		request, count := p.Request(i)
 		for n, args := range splitRequest(request, count) {
-			if !p.Release(i, n+1) {
-				p.Skip(i)
-				break
+			reply, err := []byte("_\r\n"), error(nil) // It stands in for a command whose call has left.
+			if p.Release(i, n+1) {
+				reply, err = r.send(args)
 			}
-			reply, err := r.send(args)
 			if err != nil {
 				// go-redis may have sent it to another node first, but that one redirected it.
 				outcome, unsent := classify(err, true, false)

@@ -223,12 +223,17 @@ func (b *borrower) probe(quietSince time.Time, dial bool, now time.Time) {
 // abort cannot interrupt the Sender, which notices at the next reply or timeout.
 func (*borrower) abort(p *Pipeline, outcome Outcome, err error) { p.end(outcome, err) }
 
-// maintain keeps the longer timeout of a shared pipeline from prolonging a wait in silence.
-func (b *borrower) maintain(time.Time) bool {
-	timeout := b.node.cfg.ReadTimeout
+// maintain keeps a wait in silence from being prolonged by the longer timeout of a shared
+// pipeline, or by those of a handshake.
+func (b *borrower) maintain(now time.Time) bool {
+	timeout, silence := b.node.cfg.ReadTimeout, b.node.health.silence
 	for _, p := range b.node.pipelines {
-		if timeout > 0 && p.items > 0 && p.watch.quiet >= timeout && p.Timeouts() > p.timeoutsForSize() {
+		switch {
+		case timeout <= 0 || p.items == 0:
+		case p.watch.quiet >= timeout && p.Timeouts() > p.timeoutsForSize():
 			p.end(Down, errReadTimeout)
+		case p.timeoutsForSize() == 1:
+			p.giveBackIf(Down, errReadTimeout, func(e *entry) bool { return e.chunk.waited(max(timeout, memory), silence, now) })
 		}
 	}
 	return false

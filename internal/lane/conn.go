@@ -40,7 +40,7 @@ type conn struct {
 	retired   bool      // it takes no more work, and is closed when it is idle
 	usedAt    time.Time // when it was last written to
 	heardAt   time.Time // when it last answered, or was made
-	checkedAt time.Time // when it was last known to have nothing to read
+	checkedAt time.Time // when it was last known to have nothing to read; zero during readUnasked
 
 	// Why it was aborted.
 	outcome Outcome
@@ -84,12 +84,18 @@ func (c *conn) available(k *Chunk, now time.Time) bool {
 	switch {
 	case c.writing:
 		return false
-	case !c.idle(): // A connection that may be dead loses no more writes than it already has.
-		return !k.Writes || !c.watch.doubtful || k.timeLeft(now) < 4*c.node.usualLatency(k.lane.kind)+tick
+	case c.idle():
+		return (!k.Writes && now.Sub(c.checkedAt) < justNow) || c.check(now)
+	}
+	// A connection that may be dead loses no more writes than it already has.
+	return !k.Writes || !c.watch.doubtful || k.timeLeft(now) < 4*c.node.usualLatency(k.lane.kind)+tick
+}
+
+// check reports whether the idle connection has nothing to read, and otherwise starts to read it.
+func (c *conn) check(now time.Time) bool {
+	switch {
 	case c.reading:
 		return !c.checkedAt.IsZero()
-	case now.Sub(c.checkedAt) < justNow && !k.Writes:
-		return true
 	case c.socket.Readable():
 		c.checkedAt = time.Time{}
 		c.reading = true
@@ -105,7 +111,7 @@ func (c *conn) available(k *Chunk, now time.Time) bool {
 func (c *conn) readUnasked() {
 	c.read(time.Now().Add(time.Millisecond))
 	c.checkedAt = time.Now()
-	c.readAll()
+	c.reading = false
 	c.node.kickAll(c.checkedAt)
 }
 
@@ -131,7 +137,7 @@ func (c *conn) fill(l *lane, now time.Time) {
 			return
 		}
 		c.pending = append(c.pending, k.Request...)
-		if k = l.next(now); k == nil || len(c.pending)+len(k.Request) > bufferSize || !c.hasRoom(k) {
+		if k = l.next(now); k == nil || k.Request == nil || len(c.pending)+len(k.Request) > bufferSize || !c.hasRoom(k) {
 			return
 		}
 	}

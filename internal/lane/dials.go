@@ -12,7 +12,7 @@ type dials struct {
 	underWay []*dial
 	count    int           // since the pool was made
 	beganAt  time.Time     // of the latest
-	probedAt time.Time // when a probe last began; zero once a dial has succeeded
+	probedAt time.Time     // when a probe last began; zero once a dial has succeeded
 	movedAt  time.Time     // when one last began, or had a part of its handshake answered
 	failedAt time.Time     // when one last failed
 	took     time.Duration // by the latest that succeeded
@@ -21,7 +21,8 @@ type dials struct {
 // A dial is one attempt to add a connection.
 type dial struct {
 	start    time.Time
-	probe    bool // it is only to find out whether the node answers
+	probe    bool            // it is only to find out whether the node answers
+	ctx      context.Context // ends when the dial does
 	cancel   context.CancelFunc
 	canceled bool
 	progress Progress
@@ -48,10 +49,10 @@ func (ds *dials) mayBegin(now time.Time) bool {
 	return !ds.busy() || (now.Sub(ds.movedAt) >= probeInterval && len(ds.underWay) <= 2*keptConns)
 }
 
-// begin adds a dial, and returns it with its context.
-func (ds *dials) begin(probe bool, now time.Time) (*dial, context.Context) {
+// begin adds a dial.
+func (ds *dials) begin(probe bool, now time.Time) *dial {
 	ctx, cancel := context.WithCancel(context.Background())
-	d := &dial{start: now, probe: probe, cancel: cancel}
+	d := &dial{start: now, probe: probe, ctx: ctx, cancel: cancel}
 	ds.underWay = append(ds.underWay, d)
 	ds.count++
 	ds.beganAt = now
@@ -59,7 +60,7 @@ func (ds *dials) begin(probe bool, now time.Time) (*dial, context.Context) {
 	if probe {
 		ds.probedAt = now
 	}
-	return d, ctx
+	return d
 }
 
 // end removes d, and reports whether err counts as a failure.

@@ -206,13 +206,37 @@ func (n *Node) Recall() {
 	}
 }
 
-// Warm starts to dial until reads and writes can each have a connection. It does not wait.
-func (n *Node) Warm() {
-	n.mu.Lock()
-	defer n.mu.Unlock()
+// Connect returns once the node has a connection, and sends nothing. With a Sender it
+// returns at once.
+func (n *Node) Connect(ctx context.Context) error {
+	c := &Chunk{Commands: 1, Items: 1, Background: true}
 	if n.pool != nil {
-		n.pool.wanted = max(n.pool.wanted, 2)
-		n.watchdog.start(time.Now())
+		n.Exchange(ctx, c)
+	}
+	if c.Outcome == Withdrawn {
+		return ctx.Err()
+	}
+	return c.Err
+}
+
+// Warm dials until reads and writes can each have a connection. It waits for that for a
+// second at most, and leaves a failure for the next chunk to find.
+func (n *Node) Warm(ctx context.Context) {
+	if n.pool == nil {
+		return
+	}
+	n.mu.Lock()
+	n.pool.wanted = 2
+	n.pool.dialWanted(time.Now())
+	dials := slices.Clone(n.pool.dials.underWay)
+	n.mu.Unlock()
+	ctx, cancel := context.WithTimeout(ctx, longSilence)
+	defer cancel()
+	for _, d := range dials {
+		select {
+		case <-d.ctx.Done():
+		case <-ctx.Done():
+		}
 	}
 }
 
@@ -235,17 +259,20 @@ func (n *Node) Close(err error) {
 		n.closed = err
 	}
 	n.drain(Down, err, always)
-	var conns []*conn
+	var closers []func() error
 	if n.pool != nil {
-		conns = slices.Clone(n.pool.conns)
+		for _, c := range n.pool.conns {
+			reset := !c.idle()
+			closers = append(closers, func() error { return c.socket.Close(reset) })
+		}
 	}
 	for _, p := range slices.Clone(n.pipelines) {
 		n.carrier.abort(p, Down, err)
 		p.end(Down, err) // This does not wait for a writer.
 	}
 	n.mu.Unlock()
-	for _, c := range conns {
-		_ = callback.Protect(func() error { return c.socket.Close(false) })
+	for _, closeSocket := range closers {
+		_ = callback.Protect(closeSocket)
 	}
 }
 

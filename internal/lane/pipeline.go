@@ -188,8 +188,7 @@ func (p *Pipeline) Request(i int) (request []byte, commands int) {
 
 // Release reports whether request i may be sent, and from then on counts its
 // first so many commands as sent. Requests must be released in order. If it
-// reports false, the Sender either sends nothing and calls [Pipeline.Skip], or
-// sends a harmless command in place of each.
+// reports false, the Sender must still supply as many replies, which are dropped.
 func (p *Pipeline) Release(i, commands int) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -202,14 +201,6 @@ func (p *Pipeline) Release(i, commands int) bool {
 		e.chunk.Sent = max(e.chunk.Sent, commands)
 	}
 	return e.released
-}
-
-// Skip says that request i was not released and is left out, so it gets no reply.
-func (p *Pipeline) Skip(i int) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.entries[i].answered = p.entries[i].commands
-	p.advance()
 }
 
 // Unsent says that of request i only the first so many commands reached the
@@ -275,7 +266,9 @@ func (p *Pipeline) decode(replies []byte) (answered bool, err error) {
 			break
 		}
 		replies = p.decodeEntry(&p.entries[p.head], replies)
-		p.advance()
+		if e := &p.entries[p.head]; e.answered == e.commands {
+			p.head++
+		}
 	}
 	return min(p.head, len(p.entries)-1) > head, p.err
 }
@@ -300,13 +293,6 @@ func (p *Pipeline) decodeEntry(e *entry, replies []byte) (rest []byte) {
 		e.chunk.Answered = e.answered
 	}
 	return replies[used:]
-}
-
-// advance moves the head past the entries that need no more replies.
-func (p *Pipeline) advance() {
-	for p.head < len(p.entries) && p.entries[p.head].answered == p.entries[p.head].commands {
-		p.head++
-	}
 }
 
 // distrust discards the replies of the chunks that have not been given back.

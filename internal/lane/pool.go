@@ -29,7 +29,7 @@ var (
 )
 
 // A pool is the carrier that owns its connections, and shares them out among the lanes.
-// It dials one at a time, in the background.
+// It dials in the background.
 type pool struct {
 	node *Node
 	dial func(context.Context, *Progress) (Conn, error)
@@ -37,7 +37,7 @@ type pool struct {
 	conns   []*conn
 	closing int // sockets that have left conns and are not closed yet
 	dials   dials
-	wanted  int // how many connections it should have even if no chunk is waiting for one
+	wanted  int // how many connections to have, if more are to be dialled although no chunk waits
 }
 
 // pick returns the connection for the next chunks of l, or nil if they should wait.
@@ -93,17 +93,20 @@ func (p *pool) find(k *Chunk, now time.Time) *conn {
 
 	refused := now.Sub(p.dials.failedAt) < memory && (own || shared != nil)
 	// On a fast link, a large transfer is over sooner than another connection would pay.
-	if !refused && (len(p.conns) < keptConns || now.Sub(k.QueuedAt) >= tick) {
+	if !refused && p.dials.mayBegin(now) && (!own || len(p.conns) < keptConns || now.Sub(k.QueuedAt) >= tick) {
 		p.startDial(false, now)
 	}
 	if own {
 		k.lane.window.waiting = true
 		return nil
 	}
-	if refused || len(p.conns) >= p.limit() || !p.inTime(k, now) {
-		return shared
+	if shared == nil || (!refused && len(p.conns) < p.limit() && p.inTime(k, now)) {
+		return nil
 	}
-	return nil
+	if k.lane.kind != reads { // Of two lanes that share, the reads move on to the next connection.
+		shared.join(k)
+	}
+	return shared
 }
 
 // inTime reports whether k can wait for the dial that is under way.
@@ -121,7 +124,13 @@ func (p *pool) carry(l *lane, now time.Time) {
 	if l.next(now) == nil {
 		return
 	}
-	if c := p.pick(l, now); c != nil {
+	switch c, k := p.pick(l, now), l.queue.head; {
+	case c == nil:
+	case k.Request == nil: // It is from Connect.
+		l.queue.remove(k)
+		k.giveBack(Answered, nil)
+		p.node.kick(l, now)
+	default:
 		c.fill(l, now)
 		c.finishWrite()
 	}
@@ -129,11 +138,11 @@ func (p *pool) carry(l *lane, now time.Time) {
 
 func (p *pool) probe(quietSince time.Time, dial bool, now time.Time) {
 	for _, c := range p.conns {
-		if c.idle() && !c.writing && !c.heardAt.After(quietSince) {
+		if c.idle() && !c.writing && !c.heardAt.After(quietSince) && c.check(now) {
 			c.ping(now)
 		}
 	}
-	if dial && now.Sub(p.dials.probedAt) >= probeInterval {
+	if dial && now.Sub(p.dials.probedAt) >= probeInterval && p.dials.mayBegin(now) {
 		p.startDial(true, now)
 	}
 }
@@ -163,28 +172,25 @@ func (p *pool) maintain(now time.Time) bool {
 	if p.dials.moved(now) && len(p.conns) == 0 && !n.health.is(refusing) {
 		n.health.heard(time.Time{})
 	}
-	p.dialSpare(now)
+	p.dialWanted(now)
 	return p.dials.busy()
 }
 
-// dialSpare dials a connection that no chunk is waiting for, if one is wanted and the
-// node has been taking them.
-func (p *pool) dialSpare(now time.Time) {
-	if p.dials.busy() {
-		return
+// dialWanted dials the connections that are wanted, if the node has been taking them.
+func (p *pool) dialWanted(now time.Time) {
+	if now.Sub(p.dials.failedAt) > memory && !p.node.Suspect() {
+		for range min(p.wanted, keptConns, p.limit()) - len(p.conns) - len(p.dials.underWay) {
+			p.startDial(false, now)
+		}
 	}
-	if len(p.conns) < min(p.wanted, keptConns, p.limit()) && now.Sub(p.dials.failedAt) > memory && !p.node.Suspect() {
-		p.startDial(false, now)
-	} else {
-		p.wanted = 0
-	}
+	p.wanted = 0
 }
 
-// startDial dials, unless that has just been done.
+// startDial dials, unless one has just failed or there is no room.
 func (p *pool) startDial(probe bool, now time.Time) {
 	n := p.node
 	pause := min(now.Sub(n.health.since)/4, noticeable) // It grows from nothing as the failures go on.
-	if n.closed != nil || !p.dials.mayBegin(now) || now.Sub(p.dials.failedAt) < pause {
+	if n.closed != nil || now.Sub(p.dials.failedAt) < pause {
 		return
 	}
 	if len(p.conns) >= p.limit() { // Make room by giving up a connection that nobody waits for.
@@ -197,10 +203,10 @@ func (p *pool) startDial(probe bool, now time.Time) {
 	if n.cfg.MaxConns > 0 && len(p.conns)+p.closing+len(p.dials.underWay) >= n.cfg.MaxConns {
 		return
 	}
-	d, ctx := p.dials.begin(probe, now)
+	d := p.dials.begin(probe, now)
 	var socket Conn
 	go callback.Run(func() (err error) {
-		socket, err = p.dial(ctx, &d.progress)
+		socket, err = p.dial(d.ctx, &d.progress)
 		return err
 	}, func(err error) { p.endDial(d, socket, err) })
 }
@@ -238,12 +244,10 @@ func (p *pool) trim() {
 		if len(p.conns) <= keptConns {
 			return
 		}
-		if c.idle() && c.reserved == 0 {
-			if spare {
-				c.retire()
-			}
-			spare = true
+		if c.idle() && spare {
+			c.retire()
 		}
+		spare = spare || c.idle()
 	}
 }
 

@@ -1,0 +1,316 @@
+package lane
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"io"
+	"slices"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+// A fakeConn is a Conn whose server is the test.
+type fakeConn struct {
+	replies chan []byte
+	closed  chan struct{}
+
+	mu      sync.Mutex
+	written []byte
+	once    sync.Once
+	reset   bool
+}
+
+func (c *fakeConn) Read(p []byte, _ time.Time) (int, error) {
+	select {
+	case reply, open := <-c.replies:
+		if open {
+			return copy(p, reply), nil
+		}
+	case <-c.closed:
+	}
+	return 0, io.EOF
+}
+
+func (c *fakeConn) Write(p []byte, _ time.Time) (int, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.written = append(c.written, p...)
+	return len(p), nil
+}
+
+func (c *fakeConn) Close(reset bool) error {
+	c.once.Do(func() {
+		c.reset = reset
+		close(c.closed)
+	})
+	return nil
+}
+
+func (c *fakeConn) Readable() bool            { return len(c.replies) > 0 }
+func (*fakeConn) CanPause(int) bool           { return false }
+func (*fakeConn) Peer() string                { return "" }
+func (*fakeConn) Expired(_, _ time.Time) bool { return false }
+func (*fakeConn) Misdirected([]byte) bool     { return false }
+
+func (c *fakeConn) answer(replies string) {
+	for piece := range slices.Chunk([]byte(replies), bufferSize) {
+		c.replies <- piece
+	}
+	synctest.Wait()
+}
+
+func (c *fakeConn) hangUp() {
+	close(c.replies)
+	synctest.Wait()
+}
+
+func (c *fakeConn) isClosed() bool {
+	select {
+	case <-c.closed:
+		return true
+	default:
+		return false
+	}
+}
+
+// A bench is a Node in virtual time, whose dials succeed at once.
+type bench struct {
+	*Node
+	conns []*fakeConn
+	sent  int
+}
+
+func onBench(t *testing.T, cfg Config, test func(b *bench)) {
+	synctest.Test(t, func(*testing.T) {
+		b := new(bench)
+		var dialling sync.Mutex
+		b.Node = NewNode(Transport{Dial: func(context.Context, *Progress) (Conn, error) {
+			dialling.Lock()
+			defer dialling.Unlock()
+			b.conns = append(b.conns, &fakeConn{replies: make(chan []byte, 64), closed: make(chan struct{})})
+			return b.conns[len(b.conns)-1], nil
+		}}, &cfg, func() {})
+		defer b.Close(io.EOF)
+		test(b)
+	})
+}
+
+// send submits c as one command, with a request that is its own unless it has one.
+func (b *bench) send(c *Chunk) *Chunk {
+	if b.sent++; c.Request == nil {
+		c.Request = fmt.Appendf(nil, "<request %d>", b.sent)
+	}
+	c.Commands, c.Items, c.Caller = 1, max(c.Items, 1), NewCaller()
+	b.Submit(c, time.Now())
+	synctest.Wait()
+	return c
+}
+
+// connOf returns the latest connection that c's request was written to, or nil.
+func (b *bench) connOf(c *Chunk) *fakeConn {
+	for _, conn := range slices.Backward(b.conns) {
+		if bytes.Contains(conn.written, c.Request) {
+			return conn
+		}
+	}
+	return nil
+}
+
+const okReply = "+OK\r\n"
+
+func bulkReply(size int) string { return fmt.Sprintf("$%d\r\n%s\r\n", size, make([]byte, size)) }
+
+func read() *Chunk    { return &Chunk{} }
+func write() *Chunk   { return &Chunk{Writes: true, SmallReplies: true} }
+func command() *Chunk { return &Chunk{Writes: true} }
+
+func TestTheLaneOfAChunk(t *testing.T) {
+	for c, want := range map[*Chunk]kind{
+		{Items: smallItems}:                reads,
+		{Writes: true, SmallReplies: true}: writes,
+		{Writes: true}:                     commands,
+		{Pausable: true}:                   commands,
+		{Items: smallItems + 1}:            bulkReads,
+		{ReplyBytes: smallBytes + 1}:       bulkReads,
+		{Streamed: true}:                   bulkReads,
+		{NoResend: true}:                   bulkReads,
+		{Pausable: true, Streamed: true}:   bulkWrites,
+		{Writes: true, Request: make([]byte, smallBytes+1), SmallReplies: true}: bulkWrites,
+	} {
+		assert.Equal(t, want, c.kind())
+	}
+}
+
+func TestEachLaneHasItsOwnConnection(t *testing.T) {
+	onBench(t, Config{}, func(b *bench) {
+		for i, make := range []func() *Chunk{
+			read, write, command, func() *Chunk { return &Chunk{Items: 500} }, func() *Chunk { return &Chunk{Items: 500, Writes: true} },
+		} {
+			first, second := b.send(make()), b.send(make())
+			require.Len(t, b.conns, i+1)
+			assert.Same(t, b.conns[i], b.connOf(first))
+			assert.Same(t, b.conns[i], b.connOf(second))
+		}
+	})
+}
+
+func TestALaneTakesOverAnIdleConnectionButNotThatOfTheReads(t *testing.T) {
+	onBench(t, Config{}, func(b *bench) {
+		b.connOf(b.send(&Chunk{Background: true, Context: context.Background()})).answer(okReply)
+		b.connOf(b.send(write())).answer(okReply)
+		b.connOf(b.send(read())).answer(okReply)
+		require.Len(t, b.conns, 1)
+		assert.NotSame(t, b.conns[0], b.connOf(b.send(write())))
+	})
+}
+
+func TestALaneThatHasLostItsConnectionGetsAnotherInTheBackground(t *testing.T) {
+	onBench(t, Config{}, func(b *bench) {
+		b.connOf(b.send(write())).answer(okReply)
+		b.connOf(b.send(read())).answer(okReply)
+		time.Sleep(time.Second)
+		assert.Equal(t, 2, b.Stats().Conns)
+	})
+}
+
+func TestWarmDialsTwoConnections(t *testing.T) {
+	onBench(t, Config{}, func(b *bench) {
+		b.Warm(context.Background())
+		assert.Equal(t, 2, b.Stats().Conns)
+	})
+}
+
+func TestConnectSendsNothingAndLeavesTheConnectionToAnyLane(t *testing.T) {
+	onBench(t, Config{}, func(b *bench) {
+		require.NoError(t, b.Connect(context.Background()))
+		c := b.send(write())
+		require.Len(t, b.conns, 1)
+		assert.Equal(t, c.Request, b.conns[0].written)
+		b.Close(io.ErrClosedPipe)
+		assert.ErrorIs(t, b.Connect(context.Background()), io.ErrClosedPipe)
+	})
+}
+
+func TestLanesShareAConnectionWhenThereCanBeNoOther(t *testing.T) {
+	onBench(t, Config{MaxConns: 1}, func(b *bench) {
+		chunks := []*Chunk{b.send(read()), b.send(write()), b.send(&Chunk{Items: 500}), b.send(read())}
+		require.Len(t, b.conns, 1)
+		for _, c := range chunks {
+			b.conns[0].answer(okReply)
+			assert.True(t, c.Back())
+		}
+	})
+}
+
+func TestAConnectionIsAskedForNoMoreThanAServerWillBuffer(t *testing.T) {
+	onBench(t, Config{}, func(b *bench) {
+		half := func() *Chunk { return b.send(&Chunk{ReplyBytes: maxAsked / 2}) }
+		assert.Same(t, b.connOf(half()), b.connOf(half()))
+		assert.NotSame(t, b.conns[0], b.connOf(half()))
+		lastTry := b.send(&Chunk{NoResend: true})
+		b.send(&Chunk{Items: 500})
+		assert.Equal(t, lastTry.Request, b.connOf(lastTry).written)
+	})
+}
+
+func TestALaneExpectsRepliesLikeItsLatest(t *testing.T) {
+	onBench(t, Config{}, func(b *bench) {
+		for range 8 {
+			b.connOf(b.send(read())).answer(bulkReply(10_000))
+		}
+		assert.InDelta(t, 10_000, b.send(read()).asked, 100)
+	})
+}
+
+func TestALargeReplyTakesItsConnectionAndItsRequestOutOfTheSmallLane(t *testing.T) {
+	onBench(t, Config{}, func(b *bench) {
+		large, reply := b.send(command()), bulkReply(1<<20)
+		b.conns[0].answer(reply[:100])
+		small := b.send(command())
+		assert.NotSame(t, b.conns[0], b.connOf(small))
+		b.conns[0].answer(reply[100:])
+		b.connOf(small).answer(okReply)
+
+		again := func() *Chunk { return b.send(&Chunk{Writes: true, Request: large.Request}) }
+		assert.Equal(t, bulkWrites, again().lane.kind)
+		b.conns[0].answer(okReply)
+		assert.Equal(t, commands, again().lane.kind, "its last reply was small")
+	})
+}
+
+func TestWhatAHangUpCosts(t *testing.T) {
+	for name, c := range map[string]struct {
+		used   bool // the connection has answered before
+		chunks []*Chunk
+		reply  string
+		want   Outcome
+	}{
+		"a new connection":            {false, []*Chunk{read()}, "", Broken},
+		"one that may have been dead": {true, []*Chunk{read()}, "", Recalled},
+		"in the middle of a reply":    {true, []*Chunk{read()}, "$5\r\nab", Broken},
+		"perhaps for another's sake":  {false, []*Chunk{read(), read()}, "$5\r\nab", Recalled},
+		"the last try":                {true, []*Chunk{{NoResend: true}}, "", Broken},
+	} {
+		t.Run(name, func(t *testing.T) {
+			onBench(t, Config{MaxConns: 1}, func(b *bench) {
+				if c.used {
+					b.connOf(b.send(read())).answer(okReply)
+				}
+				for _, chunk := range c.chunks {
+					b.send(chunk)
+				}
+				b.conns[0].answer(c.reply)
+				b.conns[0].hangUp()
+				for _, chunk := range c.chunks {
+					assert.Equal(t, c.want, chunk.Outcome)
+					assert.ErrorIs(t, chunk.Err, io.EOF)
+				}
+			})
+		})
+	}
+}
+
+func TestBytesThatNoCommandAskedForEndAConnection(t *testing.T) {
+	for stray, ends := range map[string]bool{okReply: true, "$5\r\nab": true, ">1\r\n:1\r\n": false, ">1\r\n:1\r\n$": true} {
+		onBench(t, Config{}, func(b *bench) {
+			b.connOf(b.send(read())).answer(okReply)
+			b.conns[0].answer(stray)
+			time.Sleep(time.Millisecond)
+			next := b.send(read())
+			assert.Equal(t, ends, b.conns[0].isClosed(), "%q", stray)
+			b.connOf(next).answer("+mine\r\n")
+			assert.Equal(t, "mine", string(next.Values[0].Data))
+		})
+	}
+}
+
+func TestOnlyAConnectionWithRequestsUnansweredIsReset(t *testing.T) {
+	onBench(t, Config{ReadTimeout: noticeable}, func(b *bench) {
+		b.connOf(b.send(read())).answer(okReply)
+		b.DropIdle()
+		lost := b.send(write())
+		<-lost.Caller.C
+		synctest.Wait()
+		assert.Equal(t, Down, lost.Outcome)
+		require.True(t, b.conns[0].isClosed() && b.conns[1].isClosed())
+		assert.False(t, b.conns[0].reset)
+		assert.True(t, b.conns[1].reset)
+	})
+}
+
+func TestAStreamGetsOneRoundTripAheadWhileThereAreSmallCalls(t *testing.T) {
+	onBench(t, Config{}, func(b *bench) {
+		conn := b.connOf(b.send(read()))
+		time.Sleep(300 * time.Microsecond)
+		conn.answer(okReply)
+		assert.Equal(t, 300, b.StreamShare())
+		time.Sleep(2 * noticeable)
+		assert.Greater(t, b.StreamShare(), 1<<30)
+	})
+}
