@@ -4,86 +4,93 @@ import (
 	"bufio"
 	"context"
 	"errors"
-	"fmt"
-	"slices"
 	"strconv"
 	"sync"
+	"sync/atomic"
 )
 
-// handshake is what go-redis sends on a new connection by default, a round trip for
-// each entry. One more asks for notifications, and the seed also for the slots. So the
-// reference connects when we do, and a stall cannot favour whichever is still connecting.
-var (
-	handshake = [][][]string{
-		{{"hello", "3"}},
-		{{"client", "setinfo", "LIB-NAME", "go-redis"}, {"client", "setinfo", "LIB-VER", "9"}},
-	}
-	notifications = [][]string{{"client", "maint_notifications", "on"}}
-	slotsRequest  = [][]string{notifications[0], {"cluster", "slots"}}
-)
-
-// A plain is the reference client. It has one connection to each node, writes
-// each command at once, and waits. It starts as any cluster client must: its
-// first call has it ask the seed for the slots, and a node is dialled when a call
-// needs it. The commands that wait for a connection keep their order.
+// A plain is the reference client. It has one connection to each node, writes each
+// command at once, and waits. Its first call has it ask the seed for the slots, and a node
+// is dialled when a call needs it. It logs in with one round trip, as rueidis does. When a
+// connection breaks, it dials again and repeats the reads. No scenario is long enough for it
+// to give up a silent one.
 type plain struct {
 	ctx    context.Context // ends when it is closed
 	cancel context.CancelFunc
-	value  []byte
+	world  *world
 
-	seed       *plainConn
 	discovered gate
-	conns      [nodes]*plainConn
+
+	mu    sync.Mutex
+	conns [nodes]*plainConn
 }
 
 func newPlain(w *world) client {
-	p := &plain{value: w.cluster.padding}
+	p := &plain{world: w}
 	p.ctx, p.cancel = context.WithCancel(context.Background())
-	for node, addr := range w.cluster.addrs {
-		c, last := &plainConn{wake: make(chan struct{}, 1)}, notifications
+	return p
+}
+
+// conn returns the connection to a node, which it dials if there is none or it is old.
+func (p *plain) conn(node int, old *plainConn) *plainConn {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.conns[node] == old || p.conns[node] == nil {
+		c := &plainConn{wake: make(chan struct{}, 1)}
+		handshake := [][]string{{"hello", "3"}, {"client", "setinfo", "LIB-NAME", "plain"}, {"client", "setinfo", "LIB-VER", "1"}}
 		ready := c.ready.open
-		if node == w.seedNode {
-			last, ready = slotsRequest, func() { c.ready.open(); p.discovered.open() }
+		if node == p.world.seedNode && old == nil {
+			handshake = append(handshake, []string{"cluster", "slots"})
+			ready = func() { c.ready.open(); p.discovered.open() }
 		}
-		c.connect = sync.OnceFunc(func() { go c.run(p.ctx, w, addr, last, ready) })
+		go c.run(p.ctx, p.world, p.world.cluster.addrs[node], handshake, ready)
 		p.conns[node] = c
 	}
-	p.seed = p.conns[w.seedNode]
-	return p
+	return p.conns[node]
 }
 
 func (p *plain) close() { p.cancel() }
 
 func (p *plain) do(ctx context.Context, c call) error {
-	p.seed.connect()
-	answered, used := make(chan error, nodes), 0
-	for node, keys := range c.keys {
-		if keys == 0 {
-			continue
-		}
-		used++
+	p.conn(p.world.seedNode, nil)
+	var (
+		used     [nodes]atomic.Pointer[plainConn]
+		answered [nodes]chan error
+	)
+	send := func(node int, old *plainConn) {
 		var request []byte
-		for _, key := range keysOn[node][:keys] {
+		keys, reply := c.keysOn(node), make(chan error, 1)
+		for _, key := range keys {
 			if c.write {
-				request = appendCommand(request, p.value, "set", key)
+				request = appendCommand(request, p.world.cluster.padding, "set", key)
 			} else {
 				request = appendCommand(request, nil, "get", key)
 			}
 		}
-		conn := p.conns[node]
+		answered[node] = reply
 		p.discovered.pass(ctx, func() {
-			conn.connect()
-			conn.ready.pass(ctx, func() { conn.send(request, keys, answered) })
+			conn := p.conn(node, old)
+			used[node].Store(conn)
+			conn.ready.pass(ctx, func() { conn.send(request, len(keys), reply) })
 		})
 	}
-	for range used {
-		select {
-		case err := <-answered:
-			if err != nil {
-				return err
+	for node, keys := range c.keys {
+		if keys > 0 {
+			send(node, nil)
+		}
+	}
+	for node := range nodes {
+		for answered[node] != nil {
+			select {
+			case err := <-answered[node]:
+				if answered[node] = nil; errors.Is(err, errUnsent) || (errors.Is(err, errBroken) && !c.write) {
+					send(node, used[node].Load())
+				} else if err != nil {
+					return err
+				}
+			case <-ctx.Done():
+				return ctx.Err()
 			}
-		case <-ctx.Done():
-			return ctx.Err()
 		}
 	}
 	return nil
@@ -130,16 +137,15 @@ func (g *gate) open() {
 	g.isOpen, g.waiting = true, nil
 }
 
-// A plainConn is a connection with an unbounded buffer for writes. No scenario
-// breaks one, so it is never dialled again.
+// A plainConn is a connection with an unbounded buffer for writes.
 type plainConn struct {
-	connect func()
-	ready   gate // opens after the handshake
-	wake    chan struct{}
+	ready gate // opens after the handshake
+	wake  chan struct{}
 
 	mu      sync.Mutex
 	unsent  []byte
 	waiters []waiter
+	broken  bool
 }
 
 type waiter struct {
@@ -149,8 +155,12 @@ type waiter struct {
 
 func (c *plainConn) send(request []byte, replies int, answered chan<- error) {
 	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.broken {
+		answered <- errUnsent
+		return
+	}
 	c.unsent, c.waiters = append(c.unsent, request...), append(c.waiters, waiter{replies, answered})
-	c.mu.Unlock()
 	select {
 	case c.wake <- struct{}{}:
 	default:
@@ -158,7 +168,7 @@ func (c *plainConn) send(request []byte, replies int, answered chan<- error) {
 }
 
 // run connects, and then writes until ctx ends.
-func (c *plainConn) run(ctx context.Context, w *world, addr string, last [][]string, ready func()) {
+func (c *plainConn) run(ctx context.Context, w *world, addr string, handshake [][]string, ready func()) {
 	conn, err := w.net.Dial(ctx, "tcp", addr)
 	if err != nil {
 		return
@@ -167,17 +177,14 @@ func (c *plainConn) run(ctx context.Context, w *world, addr string, last [][]str
 	go c.read(bufio.NewReader(conn))
 	go func() {
 		answered := make(chan error, 1)
-		for _, commands := range append(slices.Clip(handshake), last) {
-			var request []byte
-			for _, command := range commands {
-				request = appendCommand(request, nil, command...)
-			}
-			c.send(request, len(commands), answered)
-			if await(ctx, answered) != nil {
-				return
-			}
+		var request []byte
+		for _, command := range handshake {
+			request = appendCommand(request, nil, command...)
 		}
-		ready()
+		c.send(request, len(handshake), answered)
+		if await(ctx, answered) == nil {
+			ready()
+		}
 	}()
 	var out []byte
 	for err == nil && await(ctx, c.wake) == nil {
@@ -188,9 +195,21 @@ func (c *plainConn) run(ctx context.Context, w *world, addr string, last [][]str
 	}
 }
 
-var errRefused = errors.New("an error reply")
+var (
+	errRefused = errors.New("an error reply")
+	errBroken  = errors.New("the connection broke")
+	errUnsent  = errors.New("the connection had broken")
+)
 
 func (c *plainConn) read(in *bufio.Reader) {
+	defer func() {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.broken = true
+		for _, w := range c.waiters {
+			w.answered <- errBroken
+		}
+	}()
 	for {
 		if _, err := in.Peek(1); err != nil {
 			return
@@ -217,7 +236,7 @@ func skipReplies(in *bufio.Reader, n int) (failure error) {
 			failure = errRefused
 		}
 		if err != nil {
-			return fmt.Errorf("reading a reply: %w", err)
+			return errBroken
 		}
 	}
 	return failure

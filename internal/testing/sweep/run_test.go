@@ -124,6 +124,14 @@ func (w *world) lay() {
 	} else {
 		w.net.SetServiceTime(w.cluster.addrs[0], w.service(1))
 	}
+	if w.huge > 0 { // The link also has room for the other calls.
+		w.cluster.huge = make([]byte, w.huge)
+		w.net.SetBandwidth(w.cluster.addrs[0], int(float64(w.huge)/w.hugeTime.Seconds())+2*w.bandwidth())
+	}
+	w.cluster.toil = func() {
+		w.net.Stall(w.cluster.addrs[0], w.service(w.costly*w.keys))
+		time.Sleep(w.service(w.costly * w.keys))
+	}
 }
 
 // warm has each client in turn read from and write to every node a few times.
@@ -155,6 +163,16 @@ func (w *world) startWeather() {
 			time.AfterFunc(at, func() { w.net.Stall(addr, w.stall) })
 		}
 	}
+	time.AfterFunc(w.mishapAt, func() {
+		switch w.mishap {
+		case broken:
+			w.net.ForgetAndReset(addrs[0])
+		case dead:
+			w.net.ForgetSilently(addrs[0])
+		case pausedWrites:
+			time.AfterFunc(w.paused, w.net.PauseWrites(addrs[0]))
+		}
+	})
 	if w.changeAt > 0 {
 		for _, addr := range addrs {
 			time.AfterFunc(w.changeAt, func() { w.net.SetLatency(addr, w.laterDistance) })
@@ -207,8 +225,8 @@ func (o opened) close() { _ = o.Close() }
 
 func (o opened) do(ctx context.Context, c call) error {
 	keys := make([]string, 0, c.keys[0]+c.keys[1]+c.keys[2])
-	for node, n := range c.keys {
-		keys = append(keys, keysOn[node][:n]...)
+	for node := range nodes {
+		keys = append(keys, c.keysOn(node)...)
 	}
 	if c.write {
 		items := make([]redisbatch.Item, len(keys))
@@ -220,7 +238,7 @@ func (o opened) do(ctx context.Context, c call) error {
 	}
 	results, _ := o.GetMany(ctx, keys)
 	for i, r := range results {
-		if r.Err == nil && (len(r.Value) != len(o.value) || string(r.Value[:len(keys[i])]) != keys[i]) {
+		if r.Err == nil && ((len(r.Value) == len(o.value)) == (keys[i] == hugeKey) || string(r.Value[:len(keys[i])]) != keys[i]) {
 			return errWrongValue
 		}
 	}

@@ -18,6 +18,9 @@ const (
 	// many calls there are to each large one.
 	largeKeys, largeEvery = 150, 100
 
+	// One read in hugeEvery has a huge reply, and one in costlyEvery is costly, where there are any.
+	hugeEvery, costlyEvery = 100, 20
+
 	// overhead is about how many bytes a command or its reply has besides the value.
 	overhead = 40
 )
@@ -34,6 +37,9 @@ type scenario struct {
 	stall, firstStall time.Duration // 0 for no stall
 	stallEvery        time.Duration // 0 for one stall
 	stallAll          bool          // every node stalls, not only node 0
+
+	mishap           mishap
+	mishapAt, paused time.Duration
 
 	handshake time.Duration // of the server's time
 	full      bool          // node 0 takes no connection after the warm-up
@@ -53,7 +59,20 @@ type scenario struct {
 	fanOut bool    // a call uses every node, not only node 0
 	size   int     // of a value
 	large  bool    // some calls are large
+
+	huge     int           // the bytes of some reads' replies, or 0
+	hugeTime time.Duration // that the link takes over one
+	costly   int           // how many times as long some reads take the node, or 0
 }
+
+// A mishap befalls node 0 once.
+type mishap string
+
+const (
+	broken       mishap = "connections are reset"
+	dead         mishap = "connections die silently"
+	pausedWrites mishap = "writes are paused"
+)
 
 // dice draws the parts of a scenario.
 type dice struct{ *rand.Rand }
@@ -108,8 +127,17 @@ func draw(seed uint64) scenario {
 		if d.chance(0.2) {
 			s.laterDistance = d.distance()
 		}
-		if d.chance(0.6) {
+		if d.chance(0.45) {
 			s.stall, s.stallAll = pick(d, d.millis(5, 200), d.millis(100, 2000)), d.chance(0.2)
+		}
+		if !s.full && d.chance(0.3) {
+			s.mishap = pick(d, broken, dead, pausedWrites)
+		}
+		switch mixed := !s.narrow && s.writes < 1; {
+		case mixed && d.chance(0.15):
+			s.huge, s.hugeTime = int(d.spread(200<<10, 1<<20)), d.millis(5, 100)
+		case mixed && d.chance(0.15):
+			s.costly = int(d.spread(10, 100))
 		}
 	}
 	s.drawTimes(d, calm)
@@ -142,6 +170,9 @@ func (s *scenario) drawTimes(d dice, calm bool) {
 	if s.laterDistance != s.distance {
 		s.changeAt = scale(s.length, 0.2+0.4*d.Float64())
 	}
+	if s.mishap != "" {
+		s.mishapAt, s.paused = scale(s.length, 0.6*d.Float64()), d.millis(50, 1000)
+	}
 	if s.stall > 0 {
 		s.firstStall = scale(s.length-s.stall, 0.6*d.Float64())
 		if d.chance(0.5) {
@@ -159,6 +190,7 @@ func (s scenario) service(keys int) time.Duration {
 	if s.large {
 		mean += float64(largeKeys-s.keys) / largeEvery
 	}
+	mean += (1 - s.writes) * float64(s.costly*s.keys) / costlyEvery
 	return time.Duration(float64(keys) / mean * s.load / s.rate * float64(time.Second))
 }
 
@@ -184,6 +216,7 @@ type call struct {
 	client       int
 	write        bool
 	keys         [nodes]int
+	special      string // a key that takes the place of those on node 0, or ""
 }
 
 // schedule returns the calls, which arrive at random whatever became of the earlier ones.
@@ -199,9 +232,25 @@ func (s scenario) schedule() (calls []call) {
 			c.keys[0] = largeKeys
 			c.deadline += 2 * s.service(largeKeys)
 		}
+		switch {
+		case c.write:
+		case s.huge > 0 && d.IntN(hugeEvery) == 0:
+			c.special = hugeKey
+			c.deadline += 4 * s.hugeTime
+		case s.costly > 0 && d.IntN(costlyEvery) == 0:
+			c.special = costlyKey
+			c.deadline += 10 * s.service(s.costly*s.keys)
+		}
 		calls = append(calls, c)
 	}
 	return calls
+}
+
+func (c call) keysOn(node int) []string {
+	if node == 0 && c.special != "" {
+		return []string{c.special}
+	}
+	return keysOn[node][:c.keys[node]]
 }
 
 func (s scenario) String() string {
@@ -219,6 +268,8 @@ func (s scenario) String() string {
 	say(s.stall > 0, "; stall of %v at %v", s.stall, s.firstStall)
 	say(s.stallEvery > 0, " and every %v", s.stallEvery)
 	say(s.stallAll, " on all nodes")
+	say(s.mishap != "", "; %s at %v", s.mishap, s.mishapAt)
+	say(s.mishap == pausedWrites, " for %v", s.paused)
 	say(true, "; %d clients", s.clients)
 	say(s.cold, ", cold, from node %d", s.seedNode)
 	say(s.handshake > 0, "; handshake %v", s.handshake)
@@ -226,5 +277,7 @@ func (s scenario) String() string {
 	say(true, "; %.0f%% writes, %d keys of %d bytes", 100*s.writes, s.keys, s.size)
 	say(s.fanOut, " on every node")
 	say(s.large, ", some calls of %d keys", largeKeys)
+	say(s.huge > 0, ", some replies of %d bytes that take %v", s.huge, s.hugeTime)
+	say(s.costly > 0, ", some reads %d times as costly", s.costly)
 	return b.String()
 }

@@ -5,7 +5,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/redis/go-redis/v9"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -53,46 +52,49 @@ func TestTheVerdictCatches(t *testing.T) {
 		client   func(*world) client
 		fault    string
 	}{
-		"2% shed":                {fairWeather, spoil(50, redisbatch.ErrShed), "worse by"},
-		"a healthy node skipped": {fairWeather, spoil(50, redisbatch.ErrSkipped), "worse by"},
+		"2% shed":                {fairWeather, spoil(50, redisbatch.ErrShed), "over 1%"},
+		"a healthy node skipped": {fairWeather, spoil(50, redisbatch.ErrSkipped), "over 1%"},
 		"one wrong value":        {fairWeather, spoil(300, errWrongValue), "wrong value"},
-		"a collapse":             {overload, newPlain, "goodput 0%"},
+		"a collapse":             {overload, newPlain, "low goodput"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			faults := compare(t, c.scenario, c.client).faults()
+			var sum tally
+			sum.add(compare(t, c.scenario, c.client))
+			faults := sum.faults(true)
 			require.Len(t, faults, 1)
 			assert.Contains(t, faults[0], c.fault)
 		})
 	}
 }
 
-// Chance must not decide a verdict, so other jitter alone stays within the tolerance.
+// Chance must not decide a verdict, so other jitter alone stays within 1%.
 func TestTheReferenceIsNoWorseThanItself(t *testing.T) {
 	for seed := *first; seed < *first+*scenarios/4; seed++ {
 		if s := draw(seed); s.jitter > 0 {
 			c := comparison{scenario: s, calls: s.schedule(), ours: run(t, s, seed+1, newPlain), reference: run(t, s, seed, newPlain)}
-			assert.LessOrEqual(t, float64(c.excess()), tolerance*float64(len(c.calls)), c.String())
+			assert.LessOrEqual(t, c.worseBy(), 0.01, c.String())
 		}
 	}
 }
 
-func TestTheReferenceConnectsSoonerThanGoRedis(t *testing.T) {
+func TestTheReferenceLogsInWithOneRoundTripAndOutlivesAReset(t *testing.T) {
 	s := fairWeather
 	s.load = 1e-9
 	rig.Bubble(t, func(t *testing.T) {
 		w := &world{scenario: s, t: t, cluster: startCluster(t, s.size)}
 		w.net = newNetwork(w.cluster, 1)
 		w.lay()
-
-		start := time.Now()
-		rdb := rig.Client(t, w.cluster.addrs[:1], rig.Via(w.net.Dial), func(o *redis.ClusterOptions) { o.Protocol, o.MaintNotificationsConfig = 3, nil })
-		require.NoError(t, rdb.Get(t.Context(), keysOn[1][0]).Err())
-		theirs := time.Since(start)
-
-		start = time.Now()
 		reference := newPlain(w)
 		defer reference.close()
-		require.NoError(t, reference.do(t.Context(), call{keys: [nodes]int{1: 1}}))
-		assert.Equal(t, int(theirs/s.distance)-2, int(time.Since(start)/s.distance), "go-redis also asks for COMMAND, and for the slots by themselves")
+		read, start := call{keys: [nodes]int{1}}, time.Now()
+		require.NoError(t, reference.do(t.Context(), read))
+		assert.Equal(t, 3, int(time.Since(start)/s.distance), "the dial, the login and the read")
+
+		w.net.ForgetAndReset(w.cluster.addrs[0])
+		require.NoError(t, reference.do(t.Context(), read))
+		w.net.ForgetAndReset(w.cluster.addrs[0])
+		write := call{keys: read.keys, write: true}
+		require.ErrorIs(t, reference.do(t.Context(), write), errBroken)
+		require.NoError(t, reference.do(t.Context(), write))
 	})
 }

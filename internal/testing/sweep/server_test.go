@@ -34,12 +34,17 @@ var keysOn = func() (keys [nodes][]string) {
 	return keys
 }()
 
+// These keys of node 0 have a huge value, and one that takes the node long to find.
+var hugeKey, costlyKey = "{" + keysOn[0][0] + "}huge", "{" + keysOn[0][0] + "}slow"
+
 // A cluster answers just enough for GET and SET, at a small fraction of the cost
 // of clustertest. It stores nothing: the value of a key is the key, padded.
 type cluster struct {
 	network clustertest.Network
 	addrs   []string
 	padding []byte // as long as a value
+	huge    []byte // as long as that of hugeKey
+	toil    func() // finds costlyKey
 
 	topologyRequests atomic.Int64
 }
@@ -89,8 +94,15 @@ func (c *cluster) answer(out []byte, self int, name, first []byte) []byte {
 	is := func(word []byte, want string) bool { return strings.EqualFold(string(word), want) }
 	switch {
 	case is(name, "get"):
-		out = append(strconv.AppendInt(append(out, '$'), int64(len(c.padding)), 10), "\r\n"...)
-		return append(append(append(out, first...), c.padding[len(first):]...), "\r\n"...)
+		padding := c.padding
+		switch string(first) {
+		case hugeKey:
+			padding = c.huge
+		case costlyKey:
+			c.toil()
+		}
+		out = append(strconv.AppendInt(append(out, '$'), int64(len(padding)), 10), "\r\n"...)
+		return append(append(append(out, first...), padding[len(first):]...), "\r\n"...)
 	case is(name, "set"), is(name, "client"):
 		return append(out, "+OK\r\n"...)
 	case is(name, "ping"):

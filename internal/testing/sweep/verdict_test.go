@@ -2,18 +2,13 @@ package sweep
 
 import (
 	"fmt"
+	"math"
 	"slices"
 	"strings"
 	"time"
 )
 
 const (
-	// tolerance is the share of its calls that we may fail beyond the reference's.
-	tolerance = 0.01
-
-	// leastGoodput is the share of an overloaded node's capacity that must end in success.
-	leastGoodput = 0.9
-
 	// A node may be skipped once it has been silent for longSilence, and until
 	// recovery after it is back.
 	longSilence, recovery = 500 * time.Millisecond, time.Second
@@ -26,19 +21,82 @@ type comparison struct {
 	ours, reference outcome
 }
 
-// faults returns what is wrong with our outcome, or nothing.
-func (c comparison) faults() (faults []string) {
-	if excess := c.excess(); float64(excess) > tolerance*float64(len(c.calls)) {
-		faults = append(faults, fmt.Sprintf("worse by %.1f%%", 100*float64(excess)/float64(len(c.calls))))
+// A tally sums up scenarios.
+type tally struct {
+	// A client that is cold, or whose connections are reset, must log in, which takes
+	// go-redis more round trips than the reference. The limits are for the others.
+	warm, reset, cold losses
+
+	overloads   int
+	goodput     float64 // the sum over the overloads
+	wrongValues int
+}
+
+// losses counts the scenarios in which we failed over 1% and over 5% more of the calls.
+type losses struct{ scenarios, slight, clear int }
+
+func (t *tally) add(c comparison) {
+	l := &t.warm
+	if c.cold {
+		l = &t.cold
+	} else if c.mishap == broken {
+		l = &t.reset
 	}
-	if goodput := c.goodput(c.ours); c.goodputIsAttainable() && goodput < leastGoodput {
-		faults = append(faults, fmt.Sprintf("goodput %.0f%%", 100*goodput))
+	l.scenarios++
+	if c.worseBy() > 0.01 {
+		l.slight++
+	}
+	if c.worseBy() > 0.05 {
+		l.clear++
+	}
+	if c.goodputIsAttainable() {
+		t.overloads++
+		t.goodput += min(c.goodput(c.ours), 1)
 	}
 	if slices.ContainsFunc(c.ours.results, func(r result) bool { return r.cause == wrongValue }) {
+		t.wrongValues++
+	}
+}
+
+// faults returns the limits that t is past. A sample is allowed what chance may add.
+func (t tally) faults(sample bool) (faults []string) {
+	past := func(count int, share float64) bool {
+		limit := share * float64(t.warm.scenarios)
+		if sample {
+			limit += 3 * math.Sqrt(limit)
+		}
+		return float64(count) > limit
+	}
+	if past(t.warm.slight, 0.015) {
+		faults = append(faults, "over 1% worse too often")
+	}
+	if past(t.warm.clear, 0.005) {
+		faults = append(faults, "over 5% worse too often")
+	}
+	leastGoodput := 0.94
+	if sample {
+		leastGoodput = 0.85
+	}
+	if t.goodput < leastGoodput*float64(t.overloads) {
+		faults = append(faults, "low goodput")
+	}
+	if t.wrongValues > 0 {
 		faults = append(faults, string(wrongValue))
 	}
 	return faults
 }
+
+func (t tally) String() string {
+	return fmt.Sprintf("warm: %v\nreset: %v\ncold: %v\nmean goodput in %d steady overloads: %.1f%%",
+		t.warm, t.reset, t.cold, t.overloads, 100*t.goodput/float64(max(t.overloads, 1)))
+}
+
+func (l losses) String() string {
+	return fmt.Sprintf("of %d scenarios, %d are over 1%% worse than the plain client, and %d over 5%%", l.scenarios, l.slight, l.clear)
+}
+
+// worseBy returns the share of the calls that we failed beyond the reference's.
+func (c comparison) worseBy() float64 { return float64(c.excess()) / float64(len(c.calls)) }
 
 // excess returns how many more calls we failed. The calls that we rightly skipped
 // count for neither client.
@@ -84,7 +142,8 @@ func (c comparison) goodput(o outcome) float64 {
 // a short queue with a call from each client, and for the round trip by which a
 // client's knowledge lags. The excess of the first moments must drain in time.
 func (s scenario) goodputIsAttainable() bool {
-	steady := s.load >= 1.2 && s.stall == 0 && s.changeAt == 0 && !s.cold && !s.large
+	steady := s.load >= 1.2 && s.stall == 0 && s.changeAt == 0 && !s.cold && !s.large &&
+		s.mishap == "" && s.huge == 0 && s.costly == 0
 	room := s.deadline - s.farthest()
 	return steady && room >= time.Duration(8+2*s.clients)*s.service(s.keys) && room >= s.farthest()/2 &&
 		s.length/2 >= scale(s.farthest()+s.deadline/2, s.load)
