@@ -1,11 +1,7 @@
 package behaviour
 
 import (
-	"bytes"
-	"context"
-	"net"
 	"sync"
-	"sync/atomic"
 	"testing"
 	"time"
 
@@ -22,10 +18,7 @@ func TestReadsAreServedWhileWritesAreBlocked(t *testing.T) {
 	t.Run("fake", func(t *testing.T) {
 		rig.Virtual(t, func(t *testing.T, way rig.Way, cluster *clustertest.Cluster) {
 			f := newFaultyFixture(t, way, cluster, nil, fewConns)
-			var gate writeGate
-			f.net.Base = gate.before(cluster)
-			f.net.SetLatency(f.addr(0), 0) // the network buffers what waits at the gate
-			checkReadsBesideBlockedWrites(t, f, trickle, promptly, gate.shut)
+			checkReadsBesideBlockedWrites(t, f, trickle, promptly, func() func() { return f.net.PauseWrites(f.addr(0)) })
 		})
 	})
 	t.Run("real", func(t *testing.T) {
@@ -43,12 +36,10 @@ func TestReadsAreServedWhileWritesAreBlocked(t *testing.T) {
 // With only writes under way, the node looks as if it had stalled.
 func TestALargeReadDoesNotWaitForBlockedWrites(t *testing.T) {
 	onOpen(t, func(t *testing.T, f *fixture) {
-		var gate writeGate
-		f.net.Base = gate.before(f.cluster)
 		f.setDistance(time.Millisecond)
 		reads := readsOf(rig.KeysOn(f.cluster, 0, 200, "many:"))
 		f.do(reads...)
-		open := gate.shut()
+		open := f.net.PauseWrites(f.addr(0))
 		writes := f.offer(5, trickle, time.Minute, writesOf(rig.KeysOn(f.cluster, 0, 1, "written:"), 10))
 		assertNoneFails(t, f.offer(1, 0, deadline, reads)())
 		open()
@@ -71,40 +62,4 @@ func checkReadsBesideBlockedWrites(t *testing.T, f *fixture, gap, budget time.Du
 	unpause()
 	assert.Empty(t, failedCalls(waitForWrites()))
 	assert.Equal(t, writes, f.cluster.CommandCount(0, "set"))
-}
-
-// A writeGate does for the in-process cluster what CLIENT PAUSE WRITE does: while
-// it is shut, a connection stops at its next SET.
-type writeGate struct{ opened atomic.Pointer[chan struct{}] }
-
-func (g *writeGate) shut() (open func()) {
-	opened := make(chan struct{})
-	g.opened.Store(&opened)
-	return func() { close(opened) }
-}
-
-func (g *writeGate) before(cluster rig.Cluster) func(context.Context, string, string) (net.Conn, error) {
-	return func(ctx context.Context, network, addr string) (net.Conn, error) {
-		conn, err := cluster.Dial(ctx, network, addr)
-		if err != nil {
-			return nil, err
-		}
-		return gatedConn{conn, g}, nil
-	}
-}
-
-type gatedConn struct {
-	net.Conn
-	gate *writeGate
-}
-
-func (c gatedConn) Write(p []byte) (n int, err error) {
-	if set, opened := bytes.Index(bytes.ToLower(p), []byte("$3\r\nset\r\n")), c.gate.opened.Load(); set >= 0 && opened != nil {
-		if n, err = c.Conn.Write(p[:set]); err != nil {
-			return n, err
-		}
-		<-*opened
-	}
-	rest, err := c.Conn.Write(p[n:])
-	return n + rest, err
 }
