@@ -71,6 +71,29 @@ func (r *faultRun) packetLoss() {
 	})
 }
 
+func (r *faultRun) lossyProxy() {
+	report := r.addRow("A proxy accepts connections but drops their bytes for 1 s, and they stay dead: time to recover after that")
+	tasks := r.tasks(30, 64, false)
+	dropping := make([]atomic.Bool, 1+len(r.contenders))
+	together(r.connectAt(reading, tasks, func(c *subject) site {
+		return site{addrs: r.cluster.Addrs(), dial: func(ctx context.Context, network, addr string) (net.Conn, error) {
+			conn, err := c.net.Dial(ctx, network, addr)
+			if dropping[c.column].Load() {
+				c.net.ForgetSilently(r.sickAddr())
+			}
+			return conn, err
+		}}
+	}), func(c *subject) {
+		dropping[c.column].Store(true)
+		c.net.ForgetSilently(r.sickAddr())
+		wait := c.readFor(time.Second, tasks)
+		dropping[c.column].Store(false)
+		report(c, "%s", c.recovery(tasks))
+		c.close()
+		wait()
+	})
+}
+
 func (r *faultRun) longSilence() {
 	reportCalls := r.addRow("A node has been frozen for 3 s: the median call of 30 keys")
 	reportRecovery := r.addRow("That node resumes: time to recover")

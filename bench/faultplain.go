@@ -86,6 +86,24 @@ func (r *faultRun) fullNode() {
 	})
 }
 
+// pausedWrites is what a primary does during CLUSTER FAILOVER.
+func (r *faultRun) pausedWrites() {
+	const reads, writes, length, deadline = 950, 50, 2 * time.Second, 100 * time.Millisecond
+	report := r.addRow("A node pauses writes: 950 reads with 100 ms, among 50 writes")
+	tasks := r.tasks(1, 64, true)
+	subjects := r.connect(writing, tasks)
+	defer closeAll(subjects)
+	together(subjects, func(c *subject) { c.readFor(length/10, tasks)() })
+	check(r.cluster.Admin(0).Do(r.ctx, "client", "pause", (length + 3*deadline).Milliseconds(), "write").Err())
+	together(subjects, func(c *subject) {
+		var writer sync.WaitGroup
+		defer writer.Wait()
+		writer.Go(func() { c.offerWithin(deadline, writes, length/writes, writing, tasks)() })
+		report(c, "%d", failures(c.offerWithin(deadline, reads, length/reads, reading, tasks)()))
+	})
+	check(r.cluster.Admin(0).ClientUnpause(r.ctx).Err())
+}
+
 // stallingReplica reports each client's better way of reading from replicas. It
 // leaves out routing by latency, which keeps to one node of each shard, and so
 // meets the stalls or not by chance.

@@ -25,7 +25,7 @@ type scenario struct {
 
 // mostlyWaiting names the scenarios that wait for timeouts and leave the servers
 // alone. Those that follow one another run side by side.
-var mostlyWaiting = []string{"loss", "idle", "addresses"}
+var mostlyWaiting = []string{"loss", "proxy", "idle", "addresses"}
 
 // measureFaults runs the scenarios whose names, such as faults/frozen, are
 // selected. In each, the first node of three is the sick one.
@@ -54,10 +54,12 @@ func (s *session) measureFaults() {
 		}},
 		{"Networks: calls with a 200 ms deadline", []scenario{
 			{"tiny", (*faultRun).tinyBesideLarge}, {"silence", (*faultRun).longSilence}, {"loss", (*faultRun).packetLoss},
+			{"proxy", (*faultRun).lossyProxy},
 			{"idle", (*faultRun).deadIdleConnections}, {"addresses", (*faultRun).newAddresses},
 		}},
 		{"Ordinary trouble: calls that fail", []scenario{
 			{"stall", (*faultRun).stalls}, {"far", (*faultRun).farCluster}, {"full", (*faultRun).fullNode},
+			{"pause", (*faultRun).pausedWrites},
 		}},
 		{"The tail: the p99 of a read of 30 keys from replicas", []scenario{{"tail", (*faultRun).stallingReplica}}},
 	} {
