@@ -30,7 +30,7 @@ func (t *Table) Ping(ctx context.Context, n *Node) error {
 	if t.Single() || t.cfg.Unredirected {
 		state = Hello
 	}
-	n.Warm()
+	n.Warm(ctx)
 	replies, err := n.Ask(ctx, state, []string{"ping"})
 	if err != nil {
 		return errors.Unwrap(err) // The caller names the node.
