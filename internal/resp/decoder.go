@@ -10,10 +10,10 @@ import (
 	"strconv"
 )
 
-// A reply beyond these limits is an [ErrProtocol].
+// A value beyond these limits is [Oversized].
 const (
 	MaxDepth  = 128                  // of lists within lists
-	MaxLine   = 1 << 20              // bytes of a header, status or simple error
+	MaxLine   = 1 << 20              // bytes of a status, number or simple error
 	MaxLength = math.MaxInt32 - 1<<4 // bytes of a string, or elements of a list
 )
 
@@ -26,8 +26,13 @@ const (
 	slabSizes    = 4
 	maxSlabValue = 512
 
-	// Allocate at most this much for a string, or for a list, before its bytes arrive.
-	firstRoom, firstElements = 64 << 10, 2 << 10
+	// A string is allocated whole once it is no longer than trustedLength, or than trustFactor
+	// times what has arrived of it. So a false claim of a huge length costs little memory.
+	trustedLength = 8 << 20
+	trustFactor   = 16
+
+	// firstElements is the most that is allocated for a list before its elements arrive.
+	firstElements = 2 << 10
 
 	longestInteger = len(":-9223372036854775808")
 )
@@ -56,10 +61,14 @@ type Decoder struct {
 	line   []byte // the start of a line whose end has not arrived
 	marker byte   // of the string being read
 	body   []byte // the start of that string
-	need   int    // its bytes still to come, CRLF included; 0 between strings
+	need   int64  // its bytes still to come, CRLF included; 0 between strings
 	open   []list // outermost first
-	hidden int    // how many of the open lists are dropped with all they hold
 	slabs  [slabSizes]slab
+
+	// Attributes, pushes and oversized values are dropped by counting, which takes no memory
+	// however deep they are.
+	dropping  int64 // how many more values
+	oversized bool  // what is being dropped leaves an Oversized in its place
 
 	// These hold during one Decode.
 	values []Value
@@ -71,16 +80,14 @@ type slab struct {
 	used  int
 }
 
-type list struct {
-	size, left int
-	hidden     bool
-}
+type list struct{ size, left int }
 
 // Decode appends to values what p holds of the next want replies. It returns
 // how many bytes it used and how many replies it completed. The values of an
 // incomplete reply are appended too, each when all of it has arrived.
 func (d *Decoder) Decode(values []Value, p []byte, want int) (_ []Value, used, replies int, err error) {
-	d.values, d.want = values, want
+	d.values = values
+	d.want = want
 	rest := p
 	for len(rest) > 0 && d.want > 0 && err == nil {
 		if d.need > 0 {
@@ -90,30 +97,40 @@ func (d *Decoder) Decode(values []Value, p []byte, want int) (_ []Value, used, r
 		}
 	}
 	if d.want == 0 {
-		clear(d.slabs[:]) // the next replies may be another caller's
+		clear(d.slabs[:]) // The next replies may be another caller's.
 	}
-	values, d.values = d.values, nil
+	values = d.values
+	d.values = nil
 	return values, len(p) - len(rest), want - d.want, err
 }
 
 // Between reports whether the stream so far ends between two replies.
-func (d *Decoder) Between() bool { return d.need == 0 && len(d.line) == 0 && len(d.open) == 0 }
+func (d *Decoder) Between() bool {
+	return d.need == 0 && len(d.line) == 0 && len(d.open) == 0 && d.dropping == 0
+}
 
 // Pending returns how many more bytes the string being read claims to have.
-func (d *Decoder) Pending() int { return d.need }
+func (d *Decoder) Pending() int { return int(min(d.need, MaxLength)) }
+
+// Room returns where the next bytes of the string being read will be kept, or nothing. Bytes
+// that are read into it, and then passed to Decode, are not copied.
+func (d *Decoder) Room() []byte { return d.body[len(d.body):cap(d.body)] }
 
 // readScalars is the fast path. It takes the strings, short statuses and integers that p
 // starts with and holds whole.
 func (d *Decoder) readScalars(p []byte) []byte {
-	if len(d.line) > 0 || d.hidden > 0 {
+	if len(d.line) > 0 || d.dropping > 0 {
 		return p
 	}
 	for d.want > 0 && len(p) > 0 {
-		kind, start, end := Number, 1, 1
+		kind := Number
+		start := 1
+		end := 1
 		switch p[0] {
 		case '$':
 			size, digits := leadingNumber(p[1:])
-			kind, start = String, len("$\r\n")+digits
+			kind = String
+			start = len("$\r\n") + digits
 			if end = start + size; digits == 0 || start > len(p) || string(p[start-2:start]) != "\r\n" {
 				return p
 			}
@@ -137,24 +154,26 @@ func (d *Decoder) readScalars(p []byte) []byte {
 }
 
 func (d *Decoder) readLine(p []byte) (rest []byte, err error) {
-	line := p
-	if end := bytes.IndexByte(p, '\n'); end >= 0 {
-		line, rest = p[:end+1], p[end+1:]
+	line, rest, ended := bytes.Cut(p, []byte("\n"))
+	if !ended || len(d.line) > 0 {
+		d.line = append(d.line, line[:min(len(line), MaxLine+1-len(d.line))]...)
+		line = d.line
 	}
-	if len(d.line)+len(line) > MaxLine {
+	if len(line) > MaxLine && bytes.IndexByte([]byte("+-("), line[0]) < 0 {
 		return nil, malformed("a line is longer than 1 MiB")
 	}
-	if ended := line[len(line)-1] == '\n'; !ended || len(d.line) > 0 {
-		d.line = append(d.line, line...)
-		if !ended {
-			return nil, nil
-		}
-		line, d.line = d.line, d.line[:0]
+	if !ended {
+		return nil, nil
 	}
-	if len(line) < len("_\r\n") || line[len(line)-2] != '\r' {
+	d.line = nil
+	switch {
+	case len(line) > MaxLine:
+		d.add(Oversized, nil)
+		return rest, nil
+	case len(line) < len("_\r") || line[len(line)-1] != '\r':
 		return nil, malformed("a line does not end in CRLF")
 	}
-	return rest, d.header(line[0], line[1:len(line)-2])
+	return rest, d.header(line[0], line[1:len(line)-1])
 }
 
 func (d *Decoder) header(marker byte, text []byte) error {
@@ -190,80 +209,81 @@ func (d *Decoder) sized(marker byte, text []byte) error {
 		d.add(Null, nil)
 		return nil
 	}
-	size, digits := leadingNumber(text)
+	short, digits := leadingNumber(text)
+	size := int64(short)
 	if digits == 0 || digits < len(text) {
-		long, err := strconv.ParseUint(string(text), 10, 31)
-		if err != nil || long > MaxLength {
-			return malformed("a length is not a number below 2^31")
+		long, err := strconv.ParseUint(string(text), 10, 40)
+		if err != nil {
+			return malformed("a length is not a number below 2^40")
 		}
-		size = int(long)
+		size = int64(long)
 	}
+	kind := List
 	switch marker {
 	case '$', '=', '!':
-		d.marker, d.need = marker, size+len("\r\n")
+		d.marker = marker
+		d.need = size + int64(len("\r\n"))
+		if size > MaxLength {
+			d.drop(1)
+		}
 		return nil
 	case '%', '|':
-		if size > MaxLength/2 {
-			return malformed("a length is not a number below 2^31")
-		}
 		size *= 2
 	case '>':
 		if d.Pushes == RejectPushes {
 			return malformed("a push came in place of a reply")
 		}
-		if d.Pushes == KeepPushes && len(d.open) == 0 {
-			return d.openList(Push, size, false)
-		}
-	}
-	return d.openList(List, size, marker == '|' || marker == '>')
-}
-
-func (d *Decoder) openList(kind Kind, size int, hidden bool) error {
-	if len(d.open) == MaxDepth {
-		return malformed("lists are nested more than 128 deep")
+		kind = Push
 	}
 	switch {
-	case size == 0 && hidden:
-		return nil
+	case marker == '|' || (marker == '>' && (d.Pushes != KeepPushes || len(d.open) > 0 || d.dropping > 0)):
+		d.dropping += size // It is not an element of what surrounds it.
 	case size == 0:
 		d.add(kind, nil)
-		return nil
-	case hidden:
-		d.hidden++
-	case d.hidden == 0:
-		d.values = append(slices.Grow(d.values, 1+min(size, firstElements)), Value{Kind: kind, Len: uint32(size)})
+	case d.dropping > 0 || size > MaxLength || len(d.open) == MaxDepth:
+		d.drop(size)
+	default:
+		d.values = append(slices.Grow(d.values, 1+int(min(size, firstElements))), Value{Kind: kind, Len: uint32(size)})
+		d.open = append(d.open, list{int(size), int(size)})
 	}
-	d.open = append(d.open, list{size, size, hidden})
 	return nil
 }
 
+// drop drops the value that is beginning, which is made of so many.
+func (d *Decoder) drop(values int64) {
+	if d.dropping == 0 {
+		d.oversized = true
+		d.dropping++
+	}
+	d.dropping += values - 1
+}
+
 func (d *Decoder) readBody(p []byte) (rest []byte, err error) {
-	piece, rest := p[:min(len(p), d.need)], p[min(len(p), d.need):]
-	total := len(d.body) + d.need
-	d.need -= len(piece)
-	body := piece
-	if d.need > 0 || len(d.body) > 0 {
-		if have := len(d.body) + len(piece); have > cap(d.body) {
-			d.body = append(make([]byte, 0, min(total, max(firstRoom, 4*have))), d.body...)
-		}
-		if d.body = append(d.body, piece...); d.need > 0 {
-			return rest, nil
-		}
-		body = d.body
+	missing := max(d.need-2, 0)
+	piece := p[:min(int64(len(p)), missing)]
+	if whole := d.body == nil && d.need <= int64(len(p)); !whole && d.dropping == 0 && len(piece) > 0 {
+		d.extendBody(piece, len(d.body)+int(missing))
 	}
-	body, ok := bytes.CutSuffix(body, []byte("\r\n"))
-	if !ok {
-		return nil, malformed("a string does not end in CRLF")
+	d.need -= int64(len(piece))
+	for rest = p[len(piece):]; len(rest) > 0 && d.need > 0; rest = rest[1:] {
+		if rest[0] != "\n\r"[d.need-1] {
+			return nil, malformed("a string does not end in CRLF")
+		}
+		d.need--
 	}
-	switch {
-	case len(body) <= maxSlabValue: // the room can serve again
-		body, d.body = d.keep(body), d.body[:0]
-	case len(d.body) == 0:
-		body = d.keep(body)
-	default:
-		d.body = nil
+	if d.need > 0 {
+		return nil, nil
 	}
 
+	body := d.body
+	d.body = nil
+	switch {
+	case d.dropping > 0:
+		d.add(Null, nil)
+		return rest, nil
+	case body == nil:
+		body = d.keep(piece)
+	}
 	kind := String
 	switch d.marker {
 	case '!':
@@ -278,21 +298,38 @@ func (d *Decoder) readBody(p []byte) (rest []byte, err error) {
 	return rest, nil
 }
 
+// extendBody adds piece to a string of the given size.
+func (d *Decoder) extendBody(piece []byte, size int) {
+	have := len(d.body) + len(piece)
+	if have > cap(d.body) {
+		if size > trustedLength && size/trustFactor > have {
+			size = 4 * have
+		}
+		d.body = append(make([]byte, 0, size), d.body...)
+	}
+	if room := d.Room(); &room[0] != &piece[0] {
+		copy(room, piece)
+	}
+	d.body = d.body[:have]
+}
+
 // add records a complete value, which may complete the lists around it.
 func (d *Decoder) add(kind Kind, data []byte) {
-	if d.hidden == 0 {
-		d.values = append(d.values, Value{Data: data, Kind: kind})
+	if d.dropping > 0 {
+		if d.dropping--; d.dropping > 0 || !d.oversized {
+			return
+		}
+		d.oversized = false
+		kind = Oversized
+		data = nil
 	}
+	d.values = append(d.values, Value{Data: data, Kind: kind})
 	for len(d.open) > 0 {
 		last := &d.open[len(d.open)-1]
 		if last.left--; last.left > 0 {
 			return
 		}
 		d.open = d.open[:len(d.open)-1]
-		if last.hidden { // it is not an element of what surrounds it
-			d.hidden--
-			return
-		}
 	}
 	d.want--
 }
@@ -306,7 +343,7 @@ func (d *Decoder) keep(data []byte) []byte {
 	class := bits.Len(uint(size) / (smallestSlab / 8))
 	s := &d.slabs[class]
 	if len(s.bytes)-s.used < size || s.bytes == nil {
-		s.bytes, s.used = make([]byte, min(d.valuesToCome()*size, smallestSlab<<class)), 0
+		*s = slab{bytes: make([]byte, min(d.valuesToCome()*size, smallestSlab<<class))}
 	}
 	kept := s.bytes[s.used : s.used+size : s.used+size]
 	s.used += size
@@ -316,7 +353,7 @@ func (d *Decoder) keep(data []byte) []byte {
 
 // valuesToCome guesses that the other wanted replies are like the current one.
 func (d *Decoder) valuesToCome() int {
-	const most = smallestSlab // that any slab can hold
+	const most = smallestSlab // No slab holds more values.
 	others := min(d.want-1, most)
 	if len(d.open) == 0 {
 		return 1 + others

@@ -27,8 +27,8 @@ func decode(d *Decoder, stream string, want int, sizes ...int) (values []Value, 
 func describe(values []Value) string {
 	var words []string
 	for _, v := range values {
-		word := []string{"nil", "$", "+", ":", "-", "*", ">"}[v.Kind] + string(v.Data)
-		if v.Kind >= List {
+		word := []string{"nil", "$", "+", ":", "-", "*", ">", "oversized"}[v.Kind] + string(v.Data)
+		if v.Kind == List || v.Kind == Push {
 			word += fmt.Sprint(v.Len)
 		}
 		words = append(words, word)
@@ -60,8 +60,7 @@ var wellFormed = map[string]string{
 
 var illFormed = []string{
 	"\n", "+OK\n", "?1\r\n", "$\r\n", "$x\r\n", "$-2\r\n", "$+1\r\n", "~-1\r\n", "#x\r\n", "=1\r\na\r\n",
-	"$1\r\nabc", "$1\nab\r\n", "$2147483648\r\n", "*99999999999999999999\r\n", "%2000000000\r\n",
-	strings.Repeat("*1\r\n", MaxDepth+1),
+	"$1\r\nabc", "$1\nab\r\n", "$2199023255552\r\n", "*99999999999999999999\r\n",
 }
 
 func TestRepliesDecodeAlikeForEverySplit(t *testing.T) {
@@ -85,12 +84,69 @@ func TestRepliesDecodeAlikeForEverySplit(t *testing.T) {
 }
 
 func TestMalformedRepliesAreErrors(t *testing.T) {
-	for _, stream := range append(illFormed, "+"+strings.Repeat("x", MaxLine)) {
+	for _, stream := range append(illFormed, "$"+strings.Repeat("x", MaxLine)) {
 		for _, size := range []int{1, len(stream)} {
 			_, replies, err := decode(new(Decoder), stream, 1, size)
 			assert.ErrorIs(t, err, ErrProtocol, "%.40q", stream)
 			assert.Zero(t, replies)
 		}
+	}
+}
+
+func TestAValuePastTheLimitsIsDroppedAlone(t *testing.T) {
+	nest := func(depth int, inner string) string { return strings.Repeat("*1\r\n", depth) + inner }
+	deepest := strings.Repeat("*1 ", MaxDepth)
+	for stream, want := range map[string]string{
+		nest(MaxDepth, ":1\r\n"):       deepest + ":1",
+		nest(MaxDepth+1, ":1\r\n"):     deepest + "oversized",
+		nest(100_000, "$3\r\nabc\r\n"): deepest + "oversized",
+		"*2\r\n" + nest(MaxDepth, "%1\r\n|1\r\n+k\r\n+v\r\n*0\r\n*2\r\n_\r\n$0\r\n\r\n") + ":2\r\n": "*2 " + deepest[3:] + "oversized :2",
+		"*2\r\n+" + strings.Repeat("x", MaxLine) + "\r\n:2\r\n":                                     "*2 oversized :2",
+		"-" + strings.Repeat("x", 3*MaxLine) + "\r\n":                                               "oversized",
+	} {
+		for _, size := range []int{1, 1000, len(stream) + 5} {
+			var d Decoder
+			values, replies, err := decode(&d, stream+"+OK\r\n", 2, size)
+			require.NoError(t, err)
+			assert.Equal(t, want+" +OK", describe(values))
+			assert.Equal(t, 2, replies)
+			assert.True(t, d.Between())
+		}
+	}
+
+	var d Decoder
+	values, _, _, err := d.Decode(nil, []byte("$2147483648\r\n"), 1)
+	for piece := make([]byte, 1<<20); d.Pending() > 2 && err == nil; {
+		values, _, _, err = d.Decode(values, piece, 1)
+		require.Empty(t, d.Room())
+	}
+	require.NoError(t, err)
+	values, _, _, err = d.Decode(values, []byte("\r\n+OK\r\n"), 2)
+	require.NoError(t, err)
+	assert.Equal(t, "oversized +OK", describe(values))
+}
+
+func TestALargeStringIsAllocatedOnceAndReadInPlace(t *testing.T) {
+	for _, size := range []int{1 << 20, trustedLength, 5 * trustedLength} {
+		var d Decoder
+		var before, after runtime.MemStats
+		runtime.ReadMemStats(&before)
+		values, _, _, err := d.Decode(nil, fmt.Appendf(nil, "$%d\r\nx", size), 1)
+		for d.Pending() > 2 && err == nil {
+			room := d.Room()
+			if len(room) == 0 {
+				room = []byte{0}
+			}
+			room[len(room)-1] = 'y'
+			values, _, _, err = d.Decode(values, room, 1)
+		}
+		require.NoError(t, err)
+		values, _, _, err = d.Decode(values, []byte("\r\n"), 1)
+		runtime.ReadMemStats(&after)
+		require.NoError(t, err)
+		require.Len(t, values[0].Data, size)
+		assert.Equal(t, "xy", string([]byte{values[0].Data[0], values[0].Data[size-1]}))
+		assert.Less(t, int(after.TotalAlloc-before.TotalAlloc), size*3/2)
 	}
 }
 

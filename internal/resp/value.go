@@ -13,12 +13,15 @@ const (
 	Error       // a simple or blob error
 	List        // an array, a set, or a map's keys and values in turn
 	Push        // a list that no command asked for
+
+	// Oversized stands for a valid value that is past the [Decoder]'s limits, and was dropped.
+	Oversized
 )
 
 // A Value is a reply or one of its elements. Replies are stored flat: a list is
 // followed by its elements, so that decoding allocates only for their bytes.
 type Value struct {
-	Data []byte // nil for Null, List and Push, and never otherwise
+	Data []byte // nil for Null, List, Push and Oversized, and never otherwise
 	Len  uint32 // the number of elements of a List or Push
 	Kind Kind
 }
@@ -36,7 +39,8 @@ func Cut(values []Value) (reply, rest []Value) {
 // Elements returns the elements of a complete reply, each with its own
 // elements. It returns none if the reply is not a list.
 func Elements(reply []Value) [][]Value {
-	elements, rest := make([][]Value, reply[0].Len), reply[1:]
+	elements := make([][]Value, reply[0].Len)
+	rest := reply[1:]
 	for i := range elements {
 		elements[i], rest = Cut(rest)
 	}
