@@ -17,11 +17,11 @@ import (
 	"github.com/redisbatch/redisbatch"
 )
 
-// markError does nothing for nil. redisbatch's errors hold no key or value.
+// markError gives span the kind of err, and none of its text. It does nothing for nil.
 func markError(span trace.Span, err error) {
-	if err != nil {
-		span.SetStatus(codes.Error, err.Error())
-		span.SetAttributes(errorAttributes(err)...)
+	if attributes := errorAttributes(err); attributes != nil {
+		span.SetStatus(codes.Error, attributes[0].Value.AsString())
+		span.SetAttributes(attributes...)
 	}
 }
 
@@ -30,6 +30,7 @@ func markError(span trace.Span, err error) {
 var errorCode = regexp.MustCompile(`^[A-Z]{2,20}$`)
 
 // errorAttributes classifies err into few values, so that metrics can carry them.
+// The first is error.type.
 func errorAttributes(err error) []attribute.KeyValue {
 	if err == nil {
 		return nil

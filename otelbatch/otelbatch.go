@@ -36,7 +36,8 @@
 //
 // # Values of error.type
 //
-// A call with several kinds of failure gets the first that applies.
+// A call with several kinds of failure gets the first that applies. It is also the
+// description of a span's status: a span never has an error's text.
 //
 //	OOM, NOPERM, ERR, ...   the code of a server's error reply, also in db.response.status_code
 //	shed                    an overloaded node's queue dropped the items unsent
