@@ -10,17 +10,19 @@ import (
 	"math/rand/v2"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/redis/go-redis/v9"
 
+	"github.com/redisbatch/redisbatch/internal/callopt"
 	"github.com/redisbatch/redisbatch/internal/direct"
 	"github.com/redisbatch/redisbatch/internal/goredis"
 	"github.com/redisbatch/redisbatch/internal/inflight"
 	"github.com/redisbatch/redisbatch/internal/lane"
+	"github.com/redisbatch/redisbatch/internal/plan"
 	"github.com/redisbatch/redisbatch/internal/topology"
 	"github.com/redisbatch/redisbatch/internal/track"
+	"github.com/redisbatch/redisbatch/internal/wire"
 )
 
 // Client runs batches on a cluster or a single server. It is safe for concurrent
@@ -34,10 +36,8 @@ type Client struct {
 	db            int            // of a Client from New
 	readOnlyConns bool           // go-redis has sent READONLY on its connections
 
-	hedger        hedger
+	hedger        plan.Hedger
 	active        inflight.Calls
-	running       atomic.Int32 // calls
-	closing       atomic.Bool  // new calls are refused
 	calls, chunks sync.Pool
 	tracked       track.Pins
 }
@@ -155,19 +155,22 @@ func New(rdb redis.UniversalClient, opts *Options) (*Client, error) {
 	case nil:
 	case *redis.ClusterClient:
 		if rdb != nil {
-			theirs, source := rdb.Options(), goredis.NewCluster(rdb, slotKeys(), resolved.ReadFromReplicas)
+			theirs := rdb.Options()
+			source := goredis.NewCluster(rdb, slotKeys(), resolved.ReadFromReplicas)
 			conns := goredis.MaxConns(theirs.PoolSize, theirs.MaxActiveConns, theirs.PipelinePoolSize)
 			cfg := resolved.tableConfig(theirs.ReadTimeout, theirs.WriteTimeout, theirs.ClusterStateReloadInterval, conns)
-			if theirs.ClusterSlots != nil { // such servers may never redirect, so a stale entry would stay wrong
+			if theirs.ClusterSlots != nil { // Such servers may never redirect, so a stale entry would stay wrong.
 				cfg.Owner = source.Owner
 			}
-			c.table, c.readOnlyConns = topology.New(source, cfg), theirs.ReadOnly
+			c.table = topology.New(source, cfg)
+			c.readOnlyConns = theirs.ReadOnly
 		}
 	case *redis.Client:
 		if rdb != nil {
 			theirs := rdb.Options()
 			conns := goredis.MaxConns(theirs.PoolSize, theirs.MaxActiveConns, theirs.PipelinePoolSize)
-			c.table, c.db = topology.New(goredis.Single{Client: rdb}, resolved.tableConfig(theirs.ReadTimeout, theirs.WriteTimeout, 0, conns)), theirs.DB
+			c.table = topology.New(goredis.Single{Client: rdb}, resolved.tableConfig(theirs.ReadTimeout, theirs.WriteTimeout, 0, conns))
+			c.db = theirs.DB
 			c.table.Apply(topology.SingleLayout(theirs.Addr))
 		}
 	case *redis.Ring:
@@ -188,19 +191,19 @@ func New(rdb redis.UniversalClient, opts *Options) (*Client, error) {
 // GetMany reads keys. Each result is OK with its Value, NotFound or Failed.
 // It is [Client.Do] with a [Get] for each key.
 func (c *Client) GetMany(ctx context.Context, keys []string) ([]Result, error) {
-	return c.run(ctx, "GetMany", input{len: len(keys), kind: opGet, keys: keys})
+	return c.run(ctx, "GetMany", len(keys), &input{keys: keys, op: wire.Op{Kind: wire.Get}})
 }
 
 // PutMany stores items. Each result is OK, Failed or Unknown.
 // It is [Client.Do] with a [Put] for each item.
 func (c *Client) PutMany(ctx context.Context, items []Item) ([]Result, error) {
-	return c.run(ctx, "PutMany", input{len: len(items), kind: opPut, items: items})
+	return c.run(ctx, "PutMany", len(items), &input{items: items, op: wire.Op{Kind: wire.Put}})
 }
 
 // DeleteMany removes keys. Each result is OK, NotFound, Failed or Unknown.
 // It is [Client.Do] with a [Delete] for each key.
 func (c *Client) DeleteMany(ctx context.Context, keys []string) ([]Result, error) {
-	return c.run(ctx, "DeleteMany", input{len: len(keys), kind: opDelete, keys: keys})
+	return c.run(ctx, "DeleteMany", len(keys), &input{keys: keys, op: wire.Op{Kind: wire.Delete}})
 }
 
 // Do runs any mix of ops and returns one result for each, at the op's index,
@@ -212,33 +215,63 @@ func (c *Client) DeleteMany(ctx context.Context, keys []string) ([]Result, error
 // the one before it. Do returns promptly when ctx ends, and does not use ops or
 // their values afterwards.
 func (c *Client) Do(ctx context.Context, ops []Op) ([]Result, error) {
-	return c.run(ctx, "Do", input{len: len(ops), ops: ops})
+	return c.run(ctx, "Do", len(ops), &input{ops: ops})
 }
 
 // DoOne is [Client.Do] for one op. The error is the Result's.
 func (c *Client) DoOne(ctx context.Context, op Op) Result {
-	results, _ := c.run(ctx, "DoOne", input{len: 1, ops: []Op{op}})
-	return results[0]
+	call := acquireCall(ctx, c, 1)
+	call.ledger.in.op = op.op
+	call.ledger.results = call.only[:]
+	_ = call.run("DoOne")
+	result := call.only[0]
+	releaseCall(call)
+	return result
 }
 
-// run carries out a call of any of the methods, between its CallStart and CallEnd hooks.
-func (c *Client) run(ctx context.Context, method string, in input) ([]Result, error) {
-	hooks := &c.opts.Hooks
-	start := time.Now()
-	if hooks.CallStart != nil {
-		if derived := hooks.CallStart(ctx, CallStartInfo{Method: method, Items: in.len}); derived != nil {
-			ctx = derived
-		}
-	}
-
-	call := acquireCall(ctx, c, in)
-	call.run(start)
-	results, err := call.ledger.results, call.ledger.batchError()
-	if hooks.CallEnd != nil {
-		hooks.CallEnd(ctx, call.endInfo(method, start, err))
-	}
+// run carries out a call of so many items.
+func (c *Client) run(ctx context.Context, method string, items int, in *input) ([]Result, error) {
+	call := acquireCall(ctx, c, items)
+	call.ledger.in = *in
+	err := call.run(method)
+	results := call.ledger.results
 	releaseCall(call)
 	return results, err
+}
+
+// awaitTable returns once there is a slot table to plan by. Only a Client's first
+// calls wait, and no longer than their limit on silence.
+// It is also where a Client that is closing turns calls away.
+func (c *Client) awaitTable(ctx context.Context, now time.Time) error {
+	if c.active.Closed() {
+		return errClosed
+	}
+	if !c.table.Loaded() {
+		if limit := callopt.From(ctx).MaxSilence; limit > 0 {
+			var cancel context.CancelFunc
+			ctx, cancel = context.WithTimeout(ctx, limit)
+			defer cancel()
+		}
+	}
+	for attempt := 1; ; attempt++ {
+		err := c.table.Await(ctx, now)
+		if err == nil {
+			return nil
+		}
+		err = fmt.Errorf("redisbatch: loading the cluster's slots: %w", publicError(ctx, err))
+		if ctx.Err() != nil && c.direct != nil && c.direct.Stuck() != nil { // TLS to a plain port only hangs.
+			err = fmt.Errorf("%w: %v", err, c.direct.Stuck()) //nolint:errorlint // it is a hint, not the cause
+		}
+		if attempt == c.opts.MaxAttempts || ctx.Err() != nil || !Retryable(err) {
+			return err
+		}
+		select {
+		case <-time.After(c.opts.drawBackoff()):
+		case <-c.table.Closed():
+		case <-ctx.Done():
+			return interruptedPause(ctx, err)
+		}
+	}
 }
 
 // MineTags is the function [MineTags] on the slots that the cluster reports

@@ -2,98 +2,117 @@ package redisbatch
 
 import (
 	"bytes"
+	"slices"
 
 	"github.com/redisbatch/redisbatch/internal/dialect"
 	"github.com/redisbatch/redisbatch/internal/lane"
+	"github.com/redisbatch/redisbatch/internal/plan"
 	"github.com/redisbatch/redisbatch/internal/resp"
-	"github.com/redisbatch/redisbatch/internal/topology"
+	"github.com/redisbatch/redisbatch/internal/wire"
 )
 
-// A chunk is a lane's chunk and what its call must remember in order to settle it.
-// Its request is a copy, so the call can return while a lane still holds it.
+// A chunk is one pipeline of a call, with what the call must remember in order to match
+// its replies. Its request is a copy, so the call can return while a lane still holds it.
 type chunk struct {
-	lane.Chunk
-	node    *topology.Node
-	route   int
-	role    role
-	attempt int
-	bytes   int // of keys and values
+	plan.Chunk
 
-	items   []int // in the order of the commands
-	groups  []span
-	probes  []probe // which follow the items
-	wrapped bool    // the first and last commands set the connection's mode
-	name    []byte  // that all its commands have; noted only for a hook
+	items    []int // in the order of the commands
+	spans    []span
+	probes   []dialect.Probe // which follow the items
+	switched bool            // the first and last commands set the connection's mode
+	bySlot   bool            // only keys of one slot were merged
+	name     []byte          // that all its commands have; noted only for a hook
 
-	translated [3]resp.Value // scratch space for translate
-
-	hedge hedge
+	rival *chunk // its hedge, or the chunk that it hedges, while both are under way
 }
 
 // A span is the items that one command or one transaction carries.
 type span struct {
-	items    int32
-	spelling spelling
+	items int32
+	as    wire.Variant
 }
 
 var (
 	askingCommand    = resp.AppendCommand(nil, "asking")
 	readOnlyCommand  = resp.AppendCommand(nil, "readonly")
 	readWriteCommand = resp.AppendCommand(nil, "readwrite")
-	multiCommand     = resp.AppendCommand(nil, "multi")
-	execCommand      = resp.AppendCommand(nil, "exec")
 )
 
 // encode writes the commands of groups, straight into the bytes that are sent.
 // readOnlyConns says that the connections are in READONLY mode to begin with.
-func (k *chunk) encode(l *ledger, groups []group, readOnlyConns, noteName bool) {
+func (k *chunk) encode(l *ledger, groups []plan.Group, readOnlyConns, noteName bool) {
+	k.Request = slices.Grow(k.Request, k.Bytes+len(groups)*wire.CommandOverhead)
+	k.bySlot = l.hashed
+	k.SmallReplies = true
+
 	// A replica answers only on a READONLY connection. On such a connection, a
 	// primary that has just been demoted would go on answering reads.
 	before, after := readOnlyCommand, readWriteCommand
 	if readOnlyConns {
 		before, after = after, before
 	}
-	if k.wrapped = (k.role == asReplica) != readOnlyConns; k.wrapped {
+	if k.switched = (k.Role == plan.AsReplica) != readOnlyConns; k.switched {
 		k.add(before)
 	}
-	s := speller{node: &k.node.Dialect}
-	if l.scripts {
-		s.offered, s.untested = s.node.Known()
-		s.choose(l, groups)
+
+	var untested dialect.Feature
+	var choices []wire.Choice
+	encoder := wire.Encoder{Node: &k.Node.Dialect, Replica: k.Role == plan.AsReplica}
+	if l.variants {
+		encoder.Offered, untested = encoder.Node.Known()
+		choices = chooseVariants(l, groups, encoder.Offered)
 	}
-	for g := range groups {
-		members := &groups[g].items
-		first := &l.items[members.head]
-		row := &kinds[first.kind]
-		k.Writes = k.Writes || row.writes
-		if first.asking {
+	for g := 0; g < len(groups); g++ {
+		members := &groups[g].Queue
+		traits := l.traits(members.Head)
+		k.Writes = k.Writes || traits.Writes
+		k.SmallReplies = k.SmallReplies && traits.SmallReply
+		if l.Items[members.Head].Asking {
 			k.add(askingCommand)
 		}
 		start := len(k.Request)
 		switch {
-		case first.kind == opEvalRO && k.role == asReplica:
-			op := l.in.at(members.head)
-			k.items, k.groups = append(k.items, members.head), append(k.groups, span{items: 1})
-			k.Request, k.Commands = appendScript(k.Request, op, "eval", nilUnlessKeysExist(op.source())), k.Commands+1
-		case row.cheaper != 0 && l.in.at(members.head).cheaper() != 0:
-			k.encodeSpelled(l, members, &s)
-		case members.len > 1:
-			k.encodeGroup(l, members, row)
+		case traits.Variants != 0 || traits.Atomic:
+			k.encodeVariant(l, members, &encoder, choices[g].As)
+		case members.Len > 1:
+			k.encodeMerged(l, members, traits)
 		default:
-			k.items, k.groups = append(k.items, members.head), append(k.groups, span{items: 1})
-			k.encodeOp(l.in.at(members.head), row)
+			op := l.in.at(members.Head)
+			k.Request, _ = op.Append(k.Request)
+			k.Pausable = k.Pausable || (traits.Opaque && op.Pausable(0))
+			k.items = append(k.items, members.Head)
+			k.addSpan(1, 0, 1)
 		}
 		if noteName {
-			k.noteName(resp.CommandName(k.Request[start:]), g == 0)
+			k.noteName(resp.CommandName(k.Request[start:]))
+		}
+		// An Atomic that has only asked about MULTI is still to run, so what follows it must wait.
+		for traits.Atomic && encoder.Offered&dialect.Transaction == 0 && g+1 < len(groups) && choices[g+1].Follows {
+			g++
 		}
 	}
-	if l.scripts {
-		k.appendProbes(l, s.untested)
+	for _, choice := range choices {
+		k.addProbes(choice.Op.Variants()&untested, choice.Op.Key)
+		untested &^= choice.Op.Variants()
 	}
-	if k.wrapped {
+	if k.switched {
 		k.add(after)
 	}
 	k.Items = len(k.items)
+}
+
+// chooseVariants returns a choice for each of groups.
+func chooseVariants(l *ledger, groups []plan.Group, offered dialect.Feature) []wire.Choice {
+	choices := make([]wire.Choice, len(groups))
+	for g := range groups {
+		i := groups[g].Head
+		choices[g] = wire.Choice{Op: l.in.at(i), Follows: g > 0 && i != 0 && l.Successor(groups[g-1].Head) == i}
+		if !l.Items[i].EvalOnly {
+			choices[g].As = offered
+		}
+	}
+	wire.Choose(choices)
+	return choices
 }
 
 func (k *chunk) add(command []byte) {
@@ -101,57 +120,86 @@ func (k *chunk) add(command []byte) {
 	k.Commands++
 }
 
-func (k *chunk) encodeOp(op *Op, row *kindRow) {
-	k.Request = op.encode(k.Request)
-	k.Commands++
-	if row.atomic {
-		parts, _ := op.parts()
-		k.Commands += len(parts) + 1
-	}
+func (k *chunk) addSpan(items int, as wire.Variant, commands int) {
+	k.spans = append(k.spans, span{int32(items), as})
+	k.Commands += commands
 }
 
-func (k *chunk) encodeGroup(l *ledger, members *queue, row *kindRow) {
-	k.groups = append(k.groups, span{items: int32(members.len)})
-	args := members.len
-	if row.writes {
+// encodeMerged writes members as an MGET or MSET.
+func (k *chunk) encodeMerged(l *ledger, members *plan.Queue, traits *wire.Traits) {
+	k.addSpan(members.Len, 0, 1)
+	args := members.Len
+	if traits.Writes {
 		args *= 2
 	}
-	request := resp.AppendArg(resp.AppendArray(k.Request, 1+args), row.group)
-	for members.len > 0 {
-		i := l.pop(members)
+	request := resp.AppendArg(resp.AppendArray(k.Request, 1+args), traits.Merged)
+	for members.Len > 0 {
+		i := l.Pop(members)
 		k.items = append(k.items, i)
 		request = resp.AppendArg(request, l.in.key(i))
-		if row.writes {
-			request = resp.AppendArg(request, l.in.at(i).value)
+		if traits.Writes {
+			request = resp.AppendArg(request, l.in.at(i).Payload)
 		}
 	}
 	k.Request = request
-	k.Commands++
 }
 
-// encodeSpelled writes members in the spelling that was chosen for the first. They share
+// encodeVariant writes members in the variant that was chosen for the first. They share
 // a transaction only if they are known to share a slot: one address may be a proxy's.
-func (k *chunk) encodeSpelled(l *ledger, members *queue, s *speller) {
-	for chosen := l.items[members.head].spelling; members.len > 0; {
+func (k *chunk) encodeVariant(l *ledger, members *plan.Queue, encoder *wire.Encoder, chosen wire.Variant) {
+	keys := make([]string, 0, 8)
+	for members.Len > 0 {
+		i := l.Pop(members)
+		op := l.in.at(i)
+		k.items = append(k.items, i)
+		k.Pausable = k.Pausable || op.Pausable(chosen)
 		var commands int
-		start, as := len(k.items), chosen
-		k.items = append(k.items, l.pop(members))
-		if as == dialect.Multi {
-			for l.hashed && members.len > 0 {
-				k.items = append(k.items, l.pop(members))
-			}
-			k.Request, commands = appendMulti(k.Request, &l.in, k.items[start:])
-		} else {
-			k.Request, commands, as = s.append(k.Request, l.in.at(k.items[start]), as)
+		if chosen != dialect.Multi {
+			var as wire.Variant
+			k.Request, commands, as = encoder.Append(k.Request, op, chosen)
+			k.addSpan(1, as, commands)
+		} else if keys = append(keys, op.Key); members.Len == 0 || !l.hashed {
+			k.Request, commands = wire.AppendMulti(k.Request, keys)
+			k.addSpan(len(keys), chosen, commands)
+			keys = keys[:0]
 		}
-		k.groups, k.Commands = append(k.groups, span{int32(len(k.items) - start), as}), k.Commands+commands
 	}
 }
 
-func (k *chunk) noteName(name []byte, first bool) {
-	if first {
+// addProbes asks about each of the features, behind an op on key that could have used it.
+func (k *chunk) addProbes(features dialect.Feature, key string) {
+	for ; features != 0; features &= features - 1 {
+		probe := dialect.Probe{Feature: features & -features}
+		k.Request, probe.Commands = dialect.AppendProbe(k.Request, probe.Feature, key)
+		k.probes = append(k.probes, probe)
+		k.Commands += probe.Commands
+		k.Pausable = k.Pausable || probe.Feature == dialect.EvalSHA
+	}
+}
+
+func (k *chunk) noteName(name []byte) {
+	if k.name == nil {
 		k.name = name
 	} else if !bytes.Equal(k.name, name) {
-		k.name = nil
+		k.name = name[:0]
 	}
+}
+
+// endRace decides between k, which is back, and its rival. One that has all its replies
+// wins, and one that has failed leaves the items to the other. The loser is back
+// afterwards, and has no items.
+func (k *chunk) endRace() {
+	rival := k.rival
+	if k.Outcome == lane.Answered {
+		rival.Node.Withdraw(&rival.Chunk.Chunk)
+	}
+	loser := k
+	if rival.Back() && rival.Answered*k.Commands <= k.Answered*rival.Commands {
+		loser = rival
+	}
+	k.rival = nil
+	rival.rival = nil
+	loser.items = loser.items[:0]
+	loser.spans = loser.spans[:0]
+	loser.probes = nil
 }

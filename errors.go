@@ -12,15 +12,16 @@ import (
 
 	"github.com/redis/go-redis/v9"
 
+	"github.com/redisbatch/redisbatch/internal/callback"
 	"github.com/redisbatch/redisbatch/internal/direct"
 	"github.com/redisbatch/redisbatch/internal/errorreply"
-	"github.com/redisbatch/redisbatch/internal/lane"
 	"github.com/redisbatch/redisbatch/internal/topology"
+	"github.com/redisbatch/redisbatch/internal/wire"
 )
 
 var (
 	// ErrInvalid marks an item that is malformed or not allowed, and was not sent. See [Op].
-	ErrInvalid = errors.New("redisbatch: invalid item")
+	ErrInvalid = wire.ErrInvalid
 
 	// ErrMoved marks an item whose slot was still moving when the redirects ran out.
 	ErrMoved = errors.New("redisbatch: the slot was still moving when the redirects ran out")
@@ -33,10 +34,8 @@ var (
 	// over a second, and for more than twice the time that the call had left.
 	ErrSkipped = errors.New("not sent, because the node has long been silent")
 
-	errAfterUnknown = errors.New("not sent, because an earlier write to the key has an unknown outcome")
-	errMisfit       = errors.New("the server's reply does not fit the command")
-	errClusterNode  = errors.New("the server is a cluster node: use a redis.ClusterClient, not a redis.Client")
-	errUnserved     = errors.New("redisbatch: no healthy primary is known for the slot")
+	errClusterNode = errors.New("the server is a cluster node: use a redis.ClusterClient, not a redis.Client")
+	errUnserved    = errors.New("redisbatch: no healthy primary is known for the slot")
 )
 
 // NodeError is a [Result]'s Err when a node was involved. If the server
@@ -52,6 +51,19 @@ func (e *NodeError) Error() string { return fmt.Sprintf("redisbatch: node %s: %v
 // Unwrap returns Err.
 func (e *NodeError) Unwrap() error { return e.Err }
 
+// blame wraps cause in a NodeError for n. If n is nil, it returns cause.
+func blame(n *topology.Node, cause error) error {
+	if n == nil {
+		return cause
+	}
+	return &NodeError{n.Addr, cause}
+}
+
+// A scriptError is a script's own, so its words say nothing of the server.
+type scriptError struct{ error }
+
+func (e scriptError) Unwrap() error { return e.error }
+
 // An unrepeatableError is that of a write that may have run, and must not run twice.
 type unrepeatableError struct{ cause error }
 
@@ -61,8 +73,8 @@ func (e unrepeatableError) Error() string {
 func (e unrepeatableError) Unwrap() error { return e.cause }
 
 // unknownOutcome returns the error of an Unknown write of the given kind.
-func unknownOutcome(err error, row *kindRow) error {
-	if row.repeatable {
+func unknownOutcome(err error, traits *wire.Traits) error {
+	if traits.Repeatable {
 		return err
 	}
 	if fromNode, ok := err.(*NodeError); ok { //nolint:errorlint // it must stay outermost
@@ -109,7 +121,8 @@ func (s *causeSet) add(err error) {
 	}
 	s.last = err
 	if kind := causeKind(err); !slices.Contains(s.kinds, kind) {
-		s.kinds, s.causes = append(s.kinds, kind), append(s.causes, err)
+		s.kinds = append(s.kinds, kind)
+		s.causes = append(s.causes, err)
 	}
 }
 
@@ -160,8 +173,8 @@ func publicError(ctx context.Context, err error) error {
 // Retryable reports whether an item that failed with err might succeed if it
 // were sent again later: true for a timeout, a cancellation, a broken
 // connection, a moving slot, [ErrShed], [ErrSkipped], or a node that is loading
-// or out of memory; false for nil, [ErrInvalid], NOPERM, a wrong password or a
-// closed client. For a [*BatchError] or other joined errors, it reports whether
+// or out of memory; false for nil, [ErrInvalid], NOPERM, a wrong password, a
+// script's own error or a closed client. For a [*BatchError] or other joined errors, it reports whether
 // that is true of any.
 //
 // A write whose status is [Unknown] may have been applied already. So Retryable is
@@ -175,7 +188,8 @@ func Retryable(err error) bool {
 	if several, ok := err.(interface{ Unwrap() []error }); ok { // not errors.As: what a NodeError joins is one item's
 		return slices.ContainsFunc(several.Unwrap(), Retryable)
 	}
-	if _, ok := errors.AsType[unrepeatableError](err); ok {
+	_, unrepeatable := errors.AsType[unrepeatableError](err)
+	if _, byScript := errors.AsType[scriptError](err); byScript || unrepeatable {
 		return false
 	}
 	is := func(target error) bool { return errors.Is(err, target) }
@@ -186,7 +200,7 @@ func Retryable(err error) bool {
 		return errorreply.Transient(reply.Error())
 	}
 	_, untrusted := errors.AsType[*tls.CertificateVerificationError](err)
-	if untrusted || slices.ContainsFunc([]error{redis.ErrClosed, errClusterNode, direct.ErrNotACluster, lane.ErrPanic}, is) {
+	if untrusted || slices.ContainsFunc([]error{redis.ErrClosed, errClusterNode, direct.ErrWrongServer, callback.ErrPanic, errOversizedReply}, is) {
 		return false
 	}
 	_, fromNode := errors.AsType[*NodeError](err)

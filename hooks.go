@@ -67,7 +67,7 @@ func joinFuncs[Info ExchangeInfo | CallEndInfo](first, second func(context.Conte
 
 // CallStartInfo describes a call that is about to run.
 type CallStartInfo struct {
-	Method string // "GetMany", "PutMany", "DeleteMany" or "Do"
+	Method string // "GetMany", "PutMany", "DeleteMany", "Do" or "DoOne"
 	Items  int
 }
 

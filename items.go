@@ -1,169 +1,132 @@
 package redisbatch
 
-import "context"
+import (
+	"context"
+
+	"github.com/redisbatch/redisbatch/internal/plan"
+	"github.com/redisbatch/redisbatch/internal/wire"
+)
 
 // input presents any method's argument as ops, without copying it. Only the
 // caller's goroutine reads it, so the caller has it back at the return.
 type input struct {
-	len   int
-	kind  opKind // of keys or items
 	keys  []string
 	items []Item
 	ops   []Op
 
-	scratch Op
+	// op has the kind of the keys or items, and stands for each in turn. It is DoOne's only op.
+	op wire.Op
 }
 
-// at returns op i. The pointer is valid until at is called again.
-func (in *input) at(i int) *Op {
-	op := &in.scratch
+// at returns op i. For keys and items, the pointer is valid until at is called again.
+func (in *input) at(i int) *wire.Op {
 	switch {
 	case in.keys != nil:
-		op.kind, op.key = in.kind, in.keys[i]
+		in.op.Key = in.keys[i]
 	case in.items != nil:
-		item := &in.items[i]
-		op.kind, op.key, op.value, op.ttl = in.kind, item.Key, item.Value, item.TTL
-	default:
-		return &in.ops[i]
+		in.op.Key = in.items[i].Key
+		in.op.Payload = in.items[i].Value
+		in.op.TTL = in.items[i].TTL
+	case in.ops != nil:
+		return &in.ops[i].op
 	}
-	return op
+	return &in.op
 }
 
 func (in *input) key(i int) string {
-	switch {
-	case in.keys != nil:
+	if in.keys != nil {
 		return in.keys[i]
-	case in.items != nil:
+	}
+	if in.items != nil {
 		return in.items[i].Key
 	}
-	return in.ops[i].key
+	return in.at(i).Key
 }
-
-// item is the progress of the op at the same index.
-type item struct {
-	next     int   // in the queue that holds it
-	size     int32 // of its key and values
-	slot     uint16
-	kind     opKind
-	attempts uint8 // that have failed
-	hops     uint8 // redirects
-	standIns uint8 // times that another node has taken over a replica read
-	resends  uint8 // for a reason that cost no attempt
-
-	finished    bool
-	follows     bool // it starts out behind another op of its sequence
-	alone       bool // it must not travel in a multi-key command
-	asking      bool // it is following an ASK
-	primaryOnly bool
-	evalOnly    bool     // a node has refused a cheaper spelling of it
-	spelling    spelling // in the chunk that is being encoded
-}
-
-// A queue is a list of items, linked through them, so that it never allocates.
-type queue struct{ head, tail, len int }
 
 // A ledger holds the items of one call and their results.
 type ledger struct {
+	plan.Batch
+	progress
+}
+
+// progress is the part of a ledger that does not outlive its call.
+type progress struct {
 	ctx     context.Context
 	in      input
-	items   []item
 	results []Result
 
 	unfinished  int
 	hashed      bool
-	severalKeys bool  // some op has more than one
-	scripts     bool  // some op has several spellings
-	unplanned   queue // items that may be sent, and have no route yet
-
-	// successors links the ops that must take effect in order into sequences. Only the
-	// first unfinished op of a sequence is ever in a queue, and it stands for the rest.
-	// It is nil if there is no sequence. See order.go.
-	successors []int
+	severalKeys bool // some op has more than one
+	variants    bool // some op can be sent in several ways
 
 	tally  statusTally
 	causes causeSet
 }
 
-func (l *ledger) push(q *queue, i int) {
-	if q.len == 0 {
-		q.head = i
-	} else {
-		l.items[q.tail].next = i
-	}
-	q.tail = i
-	q.len++
-}
-
-func (l *ledger) pop(q *queue) int {
-	i := q.head
-	q.head = l.items[i].next
-	q.len--
-	return i
-}
-
-// interrupted reports whether the context has ended. It looks only at every 4,096th
-// item, so that a loop over a whole batch can afford it.
-func (l *ledger) interrupted(i int) bool { return i%4096 == 0 && l.ctx.Err() != nil }
+// traits returns those of item i.
+func (l *ledger) traits(i int) *wire.Traits { return &wire.Kinds[l.Items[i].Kind] }
 
 // check fails the invalid ops, notes what planning needs of the others, and returns
 // how many write. It stops early if the context ends, as does hash.
 func (l *ledger) check() (writes int) {
-	for i := 0; i < len(l.items) && !l.interrupted(i); i++ {
-		op, item := l.in.at(i), &l.items[i]
-		size, err := op.check()
+	for i := 0; i < len(l.Items) && !plan.Interrupted(l.ctx, i); i++ {
+		op := l.in.at(i)
+		size, err := op.Check()
 		if err != nil {
 			l.fail(i, Failed, err)
 			continue
 		}
-		row := &kinds[op.kind]
-		item.kind, item.size = op.kind, int32(size)
-		item.alone, item.primaryOnly = row.group == "" || op.ttl != 0, row.primaryOnly
-		l.severalKeys = l.severalKeys || op.extra != nil && op.extra.moreKeys != nil
-		l.scripts = l.scripts || row.cheaper != 0
-		if row.writes {
+		traits := &wire.Kinds[op.Kind]
+		item := &l.Items[i]
+		item.Kind = op.Kind
+		item.Size = int32(size)
+		item.Alone = traits.Merged == "" || op.TTL != 0
+		item.PrimaryOnly = traits.PrimaryOnly
+		l.severalKeys = l.severalKeys || op.HasMoreKeys()
+		l.variants = l.variants || traits.Variants != 0 || traits.Atomic
+		if traits.Writes {
 			writes++
 		}
 	}
 	return writes
 }
 
-// hash gives each item its slot, unless that has been done.
-func (l *ledger) hash() {
-	if l.hashed {
-		return
-	}
-	l.hashed = true
-	for i := 0; i < len(l.items) && !l.interrupted(i); i++ {
-		l.items[i].slot = uint16(Slot(l.in.key(i)))
+// checkSlots fails the ops that only a single server could run.
+func (l *ledger) checkSlots() {
+	for i := range l.Items {
+		if err := l.in.at(i).CheckSlots(); err != nil && !l.Items[i].Finished {
+			l.fail(i, Failed, err)
+		}
 	}
 }
 
-// successor returns the next op in the sequence of item i, or 0 for none.
-func (l *ledger) successor(i int) int {
-	if l.successors == nil {
-		return 0
+// hash gives each item its slot, unless that has been done.
+func (l *ledger) hash() {
+	for i := 0; !l.hashed && i < len(l.Items) && !plan.Interrupted(l.ctx, i); i++ {
+		l.Items[i].Slot = uint16(wire.Slot(l.in.key(i)))
 	}
-	return l.successors[i]
+	l.hashed = true
 }
 
 // needResults allocates the results. That is put off until the first chunks are
 // under way, when it delays nobody.
 func (l *ledger) needResults() {
 	if l.results == nil {
-		l.results = make([]Result, len(l.items))
+		l.results = make([]Result, len(l.Items))
 	}
 }
 
 // finish records that item i has its result.
 func (l *ledger) finish(i int) {
-	l.items[i].finished = true
+	l.Items[i].Finished = true
 	l.tally[l.results[i].Status]++
 	l.unfinished--
 }
 
 // reopen discards the answer to item i, a read that must be sent again.
 func (l *ledger) reopen(i int) {
-	l.items[i].finished = false
+	l.Items[i].Finished = false
 	l.tally[l.results[i].Status]--
 	l.unfinished++
 	l.results[i] = Result{}
@@ -177,25 +140,24 @@ func (l *ledger) fail(i int, status Status, err error) {
 	l.finish(i)
 }
 
-// failFollowers fails the rest of the sequence of item i, none of which is under way.
-func (l *ledger) failFollowers(i int, err error) {
-	for i = l.successor(i); i != 0; i = l.successor(i) {
+// failSequence fails item i and the rest of its sequence, none of which is under way.
+func (l *ledger) failSequence(i int, err error) {
+	for more := true; more; more = i != 0 {
 		l.fail(i, Failed, err)
+		i = l.Successor(i)
 	}
 }
 
-func (l *ledger) failAll(q *queue, err error) {
-	for q.len > 0 {
-		i := l.pop(q)
-		l.fail(i, Failed, err)
-		l.failFollowers(i, err)
+func (l *ledger) failAll(q *plan.Queue, err error) {
+	for q.Len > 0 {
+		l.failSequence(l.Pop(q), err)
 	}
 }
 
 // failRemaining fails every unfinished item, none of which may be under way.
 func (l *ledger) failRemaining(err error) {
 	for i := 0; l.unfinished > 0; i++ {
-		if !l.items[i].finished {
+		if !l.Items[i].Finished {
 			l.fail(i, Failed, err)
 		}
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"github.com/redisbatch/redisbatch/internal/lane"
+	"github.com/redisbatch/redisbatch/internal/plan"
 )
 
 // Calls and chunks are reused with their slices, which leaves a batch few
@@ -14,32 +15,36 @@ const (
 	maxPooledBytes = 2 << 20
 )
 
-func acquireCall(ctx context.Context, client *Client, in input) *call {
+// acquireCall returns a call of so many items, whose input is still to be set.
+func acquireCall(ctx context.Context, client *Client, items int) *call {
 	c, ok := client.calls.Get().(*call)
 	if !ok {
-		c = &call{caller: lane.NewCaller()}
+		c = &call{client: client, caller: lane.NewCaller()}
+		c.planner = plan.Planner{Batch: &c.ledger.Batch, Config: &plan.Config{
+			Table:    client.table,
+			MaxKeys:  client.opts.MaxKeysPerPipeline,
+			MaxBytes: client.opts.MaxBytesPerPipeline,
+			MaxNodes: client.opts.MaxParallelism,
+			Zoned:    client.opts.Zone != "",
+		}}
 	}
-	c.client = client
-	l, p := &c.ledger, &c.planner
-	l.ctx, l.in, l.unfinished, l.items = ctx, in, in.len, zeroed(l.items, in.len)
-	p.ledger, p.table, p.opts = l, client.table, &client.opts
-	c.retrier = retrier{ledger: l, planner: p, table: client.table, opts: &client.opts}
+	c.ledger.Reset(items)
+	c.ledger.ctx = ctx
+	c.ledger.unfinished = items
 	return c
 }
 
 func releaseCall(c *call) {
-	client, l, p := c.client, &c.ledger, &c.planner
-	if len(l.items) > maxPooledItems {
-		return
+	if len(c.ledger.Items) <= maxPooledItems {
+		c.planner.Reset()
+		c.ledger.progress = progress{}
+		c.ledger.Successors = nil
+		c.pauses = nil
+		c.backoff = 0
+		c.bytesSent = 0
+		c.only[0] = Result{}
+		c.client.calls.Put(c)
 	}
-	clear(p.routes)
-	clear(p.routeIndex)
-	*c = call{
-		caller: c.caller, underWay: c.underWay, setbacks: c.setbacks,
-		ledger: ledger{items: l.items}, sequencer: c.sequencer,
-		planner: planner{routes: p.routes[:0], routeIndex: p.routeIndex, groups: p.groups, groupIndex: p.groupIndex},
-	}
-	client.calls.Put(c)
 }
 
 func acquireChunk(client *Client) *chunk {
@@ -56,17 +61,8 @@ func releaseChunk(client *Client, k *chunk) {
 	}
 	clear(k.Values)
 	request, values := k.Request[:0], k.Values[:0]
-	*k = chunk{items: k.items[:0], groups: k.groups[:0]}
-	k.Request, k.Values = request, values
+	*k = chunk{items: k.items[:0], spans: k.spans[:0]}
+	k.Request = request
+	k.Values = values
 	client.chunks.Put(k)
-}
-
-// zeroed returns n zero elements, in the array of s if that is large enough.
-func zeroed[T int | int32 | item](s []T, n int) []T {
-	if n > cap(s) {
-		return make([]T, n)
-	}
-	s = s[:n]
-	clear(s)
-	return s
 }

@@ -67,9 +67,13 @@ func (r Reply) Int() (int64, error) {
 	return n, nil
 }
 
-// Float is [Reply.Int] for a floating-point number, which may be infinite.
+// Float is [Reply.Int] for a floating-point number, which may be infinite or NaN.
 func (r Reply) Float() (float64, error) {
-	f, err := strconv.ParseFloat(string(r.Bytes()), 64)
+	text := string(r.Bytes())
+	if text == "-nan" { // Redis 6.2 writes it so.
+		text = "nan"
+	}
+	f, err := strconv.ParseFloat(text, 64)
 	if err != nil {
 		return 0, r.notA("number", err)
 	}
@@ -117,7 +121,8 @@ func (r Reply) Pairs() iter.Seq2[Reply, Reply] {
 		for len(list) > 0 {
 			var pair [2]Reply
 			if nested {
-				pair, list = [2]Reply(list[0].List()), list[1:]
+				pair = [2]Reply(list[0].List())
+				list = list[1:]
 			} else {
 				list = list[copy(pair[:], list):]
 			}
@@ -159,36 +164,23 @@ func (r Reply) String() string {
 
 func (r Reply) parts() []Result { return unpack[Result](replyParts, r) }
 
-// buildReply returns the first reply in values, and the values after it. Each list has an
+// buildReply returns the list that values begin with, and the values after it. Each list has an
 // allocation of its own: one that was shared would hold the neighbours' values alive.
-func buildReply(values []resp.Value) (Reply, []resp.Value) {
-	first, rest := &values[0], values[1:]
-	if first.Kind != resp.List {
-		return scalar(first), rest
-	}
-	list := make([]Reply, first.Len)
+func buildReply(values []resp.Value, source string) (Reply, []resp.Value) {
+	list := make([]Reply, values[0].Len)
+	rest := values[1:]
 	for i := range list {
-		if rest[0].Kind == resp.List {
-			list[i], rest = buildReply(rest)
-		} else {
-			list[i], rest = scalar(&rest[0]), rest[1:]
+		switch v := &rest[0]; v.Kind {
+		case resp.List:
+			list[i], rest = buildReply(rest, source)
+			continue
+		case resp.Error:
+			list[i] = pack(replyError, []byte(errorreply.Reply{Text: string(v.Data), ByScript: source != ""}.Redact(source)))
+		case resp.Null:
+		default:
+			list[i] = pack(replyText, v.Data)
 		}
+		rest = rest[1:]
 	}
 	return pack(replyList, list), rest
-}
-
-func scalar(v *resp.Value) Reply {
-	switch v.Kind {
-	case resp.Null:
-		return Reply{}
-	case resp.Error:
-		return pack(replyError, v.Data)
-	}
-	return pack(replyText, v.Data)
-}
-
-// newParts returns the Reply of an Atomic of n ops, and its parts to fill in.
-func newParts(n int) (Reply, []Result) {
-	parts := make([]Result, n)
-	return pack(replyParts, parts), parts
 }

@@ -5,6 +5,9 @@ import (
 	"fmt"
 	"strconv"
 	"time"
+
+	"github.com/redisbatch/redisbatch/internal/resp"
+	"github.com/redisbatch/redisbatch/internal/wire"
 )
 
 // Result is the outcome of one item.
@@ -34,7 +37,27 @@ type Result struct {
 func (r Result) Parts() []Result { return r.Reply.parts() }
 
 // setText makes r an OK result that has text as its Value and as its Reply.
-func setText(r *Result, text []byte) { r.Status, r.Value, r.Reply = OK, text, pack(replyText, text) }
+func setText(r *Result, text []byte) {
+	r.Status = OK
+	r.Value = text
+	r.Reply = pack(replyText, text)
+}
+
+// setAnswer gives r an answer whose verdict is OK, NotFound or Conflict.
+func setAnswer(r *Result, answer wire.Answer) {
+	r.Status = [...]Status{wire.OK: OK, wire.NotFound: NotFound, wire.Conflict: Conflict}[answer.Verdict]
+	r.TTL = answer.TTL
+	if answer.Data != nil {
+		setText(r, answer.Data)
+	}
+}
+
+// setList makes r an OK result that has a list as its Reply. source is that of the script
+// that returned it, or "".
+func setList(r *Result, list []resp.Value, source string) {
+	r.Status = OK
+	r.Reply, _ = buildReply(list, source)
+}
 
 // Status says what became of an item.
 type Status uint8

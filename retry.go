@@ -5,8 +5,7 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/redisbatch/redisbatch/internal/errorreply"
-	"github.com/redisbatch/redisbatch/internal/lane"
+	"github.com/redisbatch/redisbatch/internal/plan"
 	"github.com/redisbatch/redisbatch/internal/topology"
 )
 
@@ -17,331 +16,272 @@ const (
 )
 
 var (
-	errOvertaken = errors.New("not sent again, because a later write to the key went ahead")
-	errOutdated  = errors.New("an earlier op on the key had to be sent again")
+	errOvertaken    = errors.New("not sent again, because a later write to the key went ahead")
+	errOutdated     = errors.New("an earlier op on the key had to be sent again")
+	errAfterUnknown = errors.New("not sent, because an earlier write to the key has an unknown outcome")
 )
 
-// A retrier turns a call's setbacks into redirects, further attempts and failures.
+// A retrier carries out the remedies for the setbacks of one chunk, within each item's limits.
 type retrier struct {
-	ledger  *ledger
-	planner *planner
-	table   *topology.Table
-	opts    *Options
+	*call
+	node *topology.Node // nil if none was involved
+	role plan.Role
 
-	pauses  pauses
-	backoff time.Duration // drawn once, so that the call's items wait and leave together
+	// These are for the Exchange hook.
+	redirects, retries int
+	err                error // the first that failed an item or cost it an attempt
 }
 
-// A step is what becomes of an item after a setback. The zero step plans it again at once.
-type step struct {
-	err    error          // it is finished, with this error
-	target *topology.Node // it goes to this node
-	pause  time.Duration  // it is planned again after this long
-	cause  error          // of the pause
-}
-
-// settle gives each item of k that has had a setback its next step. If a sequence did
-// not fit in k, it queues the rest.
-func (r *retrier) settle(rep *report, k *chunk) {
-	l, setbacks := r.ledger, rep.setbacks
-	for items := k.items; len(items) > 0 && (len(setbacks) > 0 || l.successors != nil); {
-		ops, failed, next := 0, 0, items[0]
+// settle handles the setbacks among items, which travelled in that order. If a sequence did
+// not fit among them, it queues the rest.
+func (r *retrier) settle(items []int, setbacks []setback) {
+	l := &r.ledger
+	for len(items) > 0 && (len(setbacks) > 0 || l.Successors != nil) {
+		var ops, failed int
+		next := items[0]
 		for ops < len(items) && items[ops] == next && (ops == 0 || next != 0) {
 			if failed < len(setbacks) && setbacks[failed].item == next {
 				failed++
 			}
-			ops, next = ops+1, l.successor(next)
+			ops++
+			next = l.Successor(next)
 		}
 		switch {
 		case failed == 0 && next != 0:
-			l.push(&l.unplanned, next)
+			l.Push(&l.Unplanned, next)
 		case failed == 0:
 		case ops == 1 && next == 0:
-			r.take(rep, &setbacks[0], r.decide(rep, &setbacks[0]))
+			r.handle(setbacks[0])
 		default:
-			r.settleSequence(rep, items[:ops], setbacks[:failed])
+			r.settleSequence(items[:ops], setbacks[:failed])
 		}
-		items, setbacks = items[ops:], setbacks[failed:]
-	}
-	if rep.outcome == lane.Unreachable || rep.outcome == lane.Silent || rep.outcome == lane.Gone {
-		r.table.RefreshSoon()
+		items = items[ops:]
+		setbacks = setbacks[failed:]
 	}
 }
 
-// settleSequence handles the ops of a sequence that travelled together, some of which
-// had setbacks. What remains of the sequence takes the step of its first op.
-func (r *retrier) settleSequence(rep *report, ops []int, setbacks []setback) {
-	l := r.ledger
+// handle carries out the remedy of s. The rest of the item's sequence goes with it.
+func (r *retrier) handle(s setback) {
+	if r.charge(&s); !s.final() {
+		r.requeue(s)
+		return
+	}
+	r.finish(s)
+	if next := r.ledger.Successor(s.item); next != 0 {
+		r.ledger.failSequence(next, s.err)
+	}
+}
+
+// settleSequence handles the ops of a sequence that travelled together, some of which had
+// setbacks. A server goes on with a pipeline after it has refused a command, so:
+//
+//  1. PUT k is refused for now.
+//  2. GET k reads the old value.
+//  3. DELETE k runs, or is refused too.
+//
+// If 3 has run, 1 fails, since sending it again would put it after 3, and the answer to 2
+// stands. Otherwise all three are sent again, and the answer to 2 is discarded. If a reply is
+// lost, the ops on its keys that have not run fail. What remains of the sequence then goes
+// where its first op does.
+func (r *retrier) settleSequence(ops []int, setbacks []setback) {
+	l := &r.ledger
 	order := keyOrder{&l.in, map[string]keyState{}}
 	for _, i := range ops {
-		if l.items[i].finished && kinds[l.items[i].kind].writes {
-			order.wrote(i)
+		if l.Items[i].Finished && l.traits(i).Writes {
+			order.note(i, keyState{lastWrite: i})
 		}
 	}
-	for n := range setbacks {
-		if setbacks[n].status() == Unknown {
-			order.wrote(setbacks[n].item)
+	for _, s := range setbacks {
+		if s.remedy == inDoubt {
+			order.note(s.item, keyState{lastWrite: s.item})
 		}
 	}
 
-	head, tail, first, unsent := -1, -1, step{}, l.successors[ops[len(ops)-1]]
-	keep := func(i int, next step) {
-		if head < 0 {
-			head, first = i, next
+	var head setback
+	tail := -1
+	keep := func(s setback) {
+		if tail < 0 {
+			head = s
 		} else {
-			l.successors[tail] = i
+			l.Successors[tail] = s.item
 		}
-		tail = i
+		tail = s.item
 	}
+	again := *newFailure(r.node, resend, errOutdated)
+	unsent := l.Successors[ops[len(ops)-1]]
 	stopped := false
 	for _, i := range ops {
-		l.successors[i], l.items[i].asking = 0, false
-		s := &setback{item: i, kind: outdated}
+		l.Successors[i] = 0
+		l.Items[i].Asking = false
+		keys := order.of(i)
+		s := setback{failure: again, item: i}
 		if len(setbacks) > 0 && setbacks[0].item == i {
-			s, setbacks = &setbacks[0], setbacks[1:]
-		} else if order.of(i).resent && !kinds[l.items[i].kind].writes {
+			s = setbacks[0]
+			setbacks = setbacks[1:]
+		} else if keys.resent && !l.traits(i).Writes {
 			l.reopen(i)
 		} else {
 			continue
 		}
-		next := r.decideInOrder(rep, s, order.of(i))
-		switch {
-		case next.err == nil:
-			order.resend(i)
-			keep(i, next)
+		r.keepOrder(&s, keys)
+		if r.charge(&s); !s.final() {
+			order.note(i, keyState{resent: true})
+			keep(s)
 			continue
-		case s.kind == lostWrite, s.kind == unclear && errorreply.Transient(s.reply): // A proxy may have lost the reply too. The write may yet land.
-			order.stop(i, blame(rep.node, fmt.Errorf("%w: %w", errAfterUnknown, rep.cause(s))))
-			stopped = true
-		case s.kind == unanswered: // the node would fail the rest as well, a chunk at a time
-			order.stop(i, next.err)
+		}
+		if s.noReply {
+			stop := s.err
+			if s.remedy == inDoubt {
+				stop = blame(r.node, fmt.Errorf("%w: %w", errAfterUnknown, s.cause))
+			}
+			order.note(i, keyState{stopped: stop})
 			stopped = true
 		}
-		r.fail(s, next.err)
+		r.finish(s)
 	}
 	for unsent != 0 {
-		i := unsent
-		l.items[i].asking = false
+		s := setback{failure: again, item: unsent}
+		l.Items[unsent].Asking = false
 		if !stopped {
-			keep(i, step{}) // with all that follow it
+			keep(s) // All that follow it are still linked to it.
 			break
 		}
-		unsent, l.successors[i] = l.successors[i], 0
-		if err := order.of(i).stopped; err != nil {
-			l.fail(i, Failed, err)
+		unsent = l.Successors[s.item]
+		l.Successors[s.item] = 0
+		if err := order.of(s.item).stopped; err != nil {
+			l.fail(s.item, Failed, err)
 		} else {
-			keep(i, step{})
+			keep(s)
 		}
 	}
-	if head >= 0 {
-		r.take(rep, &setback{item: head}, first)
+	if tail >= 0 {
+		r.requeue(head)
 	}
 }
 
-// decideInOrder is decide for an op of a sequence, whose keys are in the given state.
-func (r *retrier) decideInOrder(rep *report, s *setback, keys keyState) step {
-	redirects, retries := rep.redirects, rep.retries
-	next := r.decide(rep, s)
+// keepOrder changes the remedy of s as the other ops on its keys require.
+func (r *retrier) keepOrder(s *setback, keys keyState) {
 	overtaken := keys.lastWrite > s.item
 	switch {
-	case !overtaken && keys.stopped == nil:
+	case s.final():
 		// A refusal such as WRONGTYPE may only be because the op before it has not run.
-		if keys.resent && s.kind == refused && next.err != nil && !Retryable(next.err) {
-			rep.retries++
-			return step{}
+		if s.remedy == giveUp && !s.noReply && keys.resent && !overtaken && keys.stopped == nil {
+			s.remedy = resend
 		}
-		return next
-	case next.err != nil:
-		return next
 	case overtaken:
-		next = step{err: rep.blame(fmt.Errorf("%w: %w", errOvertaken, rep.cause(s)))}
-	default:
-		next = step{err: keys.stopped}
+		s.remedy = giveUp
+		s.err = blame(r.node, fmt.Errorf("%w: %w", errOvertaken, s.cause))
+	case keys.stopped != nil:
+		s.failure = failure{remedy: giveUp, err: keys.stopped}
 	}
-	rep.redirects, rep.retries = redirects, retries
-	return next
 }
 
-// settleBacklog applies the outcome of k to the rest of its route if that shows the node
-// to be down. Otherwise each further chunk would wait to fail in the same way.
-func (r *retrier) settleBacklog(rep *report, k *chunk) {
-	switch rep.outcome {
-	case lane.Unreachable, lane.Gone, lane.Skipped, lane.TooQuiet:
-	case lane.Silent:
-		if k.Received > 0 {
-			return
+// charge counts the remedy of s against its item's limits, and gives up if the item has run out.
+func (r *retrier) charge(s *setback) {
+	item := &r.ledger.Items[s.item]
+	switch {
+	case s.remedy == logInAgain && item.Hops > 0, s.remedy == retryLater && int(item.Attempts)+1 >= r.client.opts.MaxAttempts:
+		s.remedy = giveUp
+	case s.remedy >= replan && item.Hops >= maxHops:
+		s.failure = *newFailure(r.node, giveUp, ErrMoved)
+	case s.remedy >= replan:
+		item.Hops++
+		item.Alone = item.Alone || s.remedy == sendAlone
+		item.Asking = s.remedy == followAsk
+		r.redirects++
+	case s.remedy == askPrimary, s.remedy == askAnother:
+		// A replica takes over from a primary, and the primary from a replica. Another replica
+		// is tried only if the first has not answered and the primary is unhealthy too.
+		item.Fallbacks++
+		if owner := r.client.table.Owner(item.Slot); r.role == plan.AsReplica {
+			item.PrimaryOnly = s.remedy == askPrimary || item.Fallbacks > plan.MaxResends || owner == nil || owner.Healthy()
 		}
-	case lane.Withdrawn:
-		if rep.role == asPrimary {
-			return
+	case !s.final():
+		r.retries++
+	}
+	switch s.remedy {
+	case retryLater:
+		item.Attempts++
+	case reroute:
+		item.Resends = min(item.Resends+1, plan.MaxResends)
+	case useEval:
+		item.EvalOnly = true
+		item.Alone = true
+	}
+	if r.err == nil && (s.final() || s.remedy == retryLater) {
+		r.err = s.err
+	}
+}
+
+// requeue has the item of s, which has been charged, sent again.
+func (r *retrier) requeue(s setback) {
+	l := &r.ledger
+	switch hops := l.Items[s.item].Hops; {
+	case s.remedy == retryLater:
+		if r.backoff == 0 {
+			r.backoff = r.client.opts.drawBackoff()
 		}
+		r.pauses.Add(&l.Batch, s.item, r.backoff, r.node, s.cause)
+	case s.remedy == followMoved && hops > promptHops:
+		r.pauses.Add(&l.Batch, s.item, time.Millisecond<<min(hops-promptHops, 6), r.node, s.cause)
+	case s.target != nil:
+		r.planner.Send(s.item, s.target, plan.AsPrimary)
 	default:
-		return
-	}
-	for backlog := &r.planner.routes[k.route].backlog; backlog.len > 0; {
-		i := r.ledger.pop(backlog)
-		r.take(rep, &setback{item: i}, r.afterNoReply(rep, i))
+		l.Push(&l.Unplanned, s.item)
 	}
 }
 
-// unserved handles item i, for whose slot no node is known.
-func (r *retrier) unserved(i int) {
-	r.table.RefreshSoon()
-	var rep report
-	r.take(&rep, &setback{item: i}, r.retry(&rep, i, errUnserved))
-}
-
-// take carries out the step that follows s. The rest of the item's sequence goes with it.
-func (r *retrier) take(rep *report, s *setback, next step) {
-	switch l := r.ledger; {
-	case next.err != nil:
-		r.fail(s, next.err)
-		l.failFollowers(s.item, next.err)
-	case next.target != nil:
-		l.push(r.planner.backlog(next.target, asPrimary), s.item)
-	case next.pause > 0:
-		r.pauses.add(l, s.item, next.pause, rep.node, next.cause)
-	default:
-		l.push(&l.unplanned, s.item)
+// finish gives the item of s its result. The parts of an Atomic that have no result of
+// their own get the item's.
+func (r *retrier) finish(s setback) {
+	l := &r.ledger
+	if s.remedy == inDoubt {
+		l.fail(s.item, Unknown, unknownOutcome(s.err, l.traits(s.item)))
+	} else {
+		l.fail(s.item, Failed, s.err)
 	}
-}
-
-// fail finishes the item of s. The parts of an Atomic that have no result of their
-// own get the item's.
-func (r *retrier) fail(s *setback, err error) {
-	if s.status() == Unknown {
-		err = unknownOutcome(err, &kinds[r.ledger.items[s.item].kind])
-	}
-	r.ledger.fail(s.item, s.status(), err)
-	result, parts := &r.ledger.results[s.item], s.parts.parts()
+	parts := s.parts.parts()
 	for p := range parts {
 		if parts[p].Status == Unknown && parts[p].Err == nil {
-			parts[p] = *result
+			parts[p] = l.results[s.item]
 		}
 	}
-	result.Reply = s.parts
+	if parts != nil {
+		l.results[s.item].Reply = s.parts
+	}
 }
 
-// decide returns the step that follows s, and charges the item for it.
-func (r *retrier) decide(rep *report, s *setback) step {
-	switch s.kind {
-	case unanswered:
-		return r.afterNoReply(rep, s.item)
-	case refused:
-		return r.afterRefusal(rep, s)
-	case replicaMiss:
-		return r.standIn(rep, s.item, true)
-	case outdated, misspelt:
-		rep.retries++
-		return step{}
-	}
-	return step{err: rep.blame(rep.cause(s))}
+// A keyOrder says which ops of a sequence can still take effect in order, after some
+// of them had setbacks in one chunk.
+type keyOrder struct {
+	in   *input
+	keys map[string]keyState
 }
 
-// afterRefusal is for an error reply after which the item has had no effect, so that
-// sending it again keeps a write at most once.
-func (r *retrier) afterRefusal(rep *report, s *setback) step {
-	item, code := &r.ledger.items[s.item], errorreply.Code(s.reply)
-	redirected := code == "MOVED" || code == "ASK"
-	switch {
-	case rep.role == asReplica:
-		if code == "MOVED" {
-			r.table.RefreshSoon()
-		} else if !redirected && code != "TRYAGAIN" && errorreply.Transient(s.reply) {
-			rep.node.Rest()
-		}
-		return r.standIn(rep, s.item, true)
-	case redirected && kinds[item.kind].prebuilt && !errorreply.IsRedirect(s.reply): // A script has worded its own error so.
-		return step{err: rep.blame(rep.cause(s))}
-	case redirected && r.table.Single():
-		return step{err: rep.blame(errClusterNode)}
-	case s.grouped && code == "CROSSSLOT" && r.table.Single() && item.hops == 0:
-		r.table.SplitBySlot()
-		r.ledger.hash()
-		return hop(rep, item, step{})
-	case s.grouped && (code == "ASK" || code == "TRYAGAIN" || code == "NOPERM" || code == "CROSSSLOT"):
-		// The refusal may be for one key only. In a migrating slot, a command with
-		// a missing key runs nowhere, however long one waits. So each key starts
-		// again at the source, alone.
-		item.alone = true
-		return hop(rep, item, step{})
-	case errorreply.NonLocalKey(s.reply), code == "NOAUTH" && item.hops == 0: // a connection that is logged out is replaced
-		return hop(rep, item, step{})
-	case redirected:
-		r.ledger.hash() // the call may have begun on a single server
-		return r.redirect(rep, item, code == "ASK", s.reply)
-	case code == "CLUSTERDOWN" || code == "READONLY":
-		r.table.RefreshSoon()
-	}
-	return r.retry(rep, s.item, rep.cause(s))
+type keyState struct {
+	lastWrite int   // the last item that has written to the key, or may have
+	resent    bool  // an op on the key will be sent again
+	stopped   error // why its ops that have not run must not
 }
 
-// hop charges item a redirect. It returns next, unless the item has had too many.
-func hop(rep *report, item *item, next step) step {
-	if item.hops >= maxHops {
-		return step{err: rep.blame(ErrMoved)}
+func (s keyState) merge(other keyState) keyState {
+	if s.stopped == nil {
+		s.stopped = other.stopped
 	}
-	item.hops++
-	rep.redirects++
-	return next
+	return keyState{max(s.lastWrite, other.lastWrite), s.resent || other.resent, s.stopped}
 }
 
-func (r *retrier) redirect(rep *report, item *item, ask bool, reply string) step {
-	target := r.table.Target(reply, rep.node)
-	if !ask {
-		r.table.Moved(item.slot, target)
+// of merges the states of the keys of item i.
+func (o keyOrder) of(i int) (merged keyState) {
+	for key := range o.in.at(i).Keys {
+		merged = merged.merge(o.keys[key])
 	}
-	if item.asking = ask; !ask && item.hops >= promptHops {
-		return hop(rep, item, step{pause: 2 * time.Millisecond << min(item.hops-promptHops, 5), cause: rep.replyError(reply)})
-	}
-	return hop(rep, item, step{target: target})
+	return merged
 }
 
-// afterNoReply is for item i, which has no reply and has had no effect.
-func (r *retrier) afterNoReply(rep *report, i int) step {
-	item := &r.ledger.items[i]
-	switch {
-	case rep.outcome == lane.Withdrawn && rep.lost != errSlowNode: //nolint:errorlint // it is never wrapped
-		return step{err: rep.blame(rep.lost)}
-	case rep.outcome == lane.Recalled, rep.outcome == lane.Stale && !kinds[item.kind].writes && item.resends < maxResends:
-		item.resends = min(item.resends+1, maxResends)
-		rep.retries++
-		return step{}
-	case rep.role != asPrimary:
-		rep.node.Rest()
-		return r.standIn(rep, i, false)
-	case rep.outcome == lane.Shed, rep.outcome == lane.Skipped, rep.outcome == lane.TooQuiet:
-		return step{err: rep.blame(rep.lost)}
-	case rep.outcome == lane.Silent && rep.answered > 0: // go-redis's timeout has cut a transfer that was making progress
-		rep.retries++
-		return step{}
+// note merges news into the state of each key of item i.
+func (o keyOrder) note(i int, news keyState) {
+	for key := range o.in.at(i).Keys {
+		o.keys[key] = o.keys[key].merge(news)
 	}
-	return r.retry(rep, i, rep.lost)
-}
-
-// standIn sends read i to another node of its shard, at no cost in attempts. A replica
-// takes over from a primary, and the primary from a replica. Another replica is tried
-// only if the first has not answered and the primary is unhealthy too.
-func (r *retrier) standIn(rep *report, i int, answered bool) step {
-	item := &r.ledger.items[i]
-	item.standIns++
-	if owner := r.table.Owner(item.slot); rep.role == asReplica {
-		item.primaryOnly = answered || item.standIns > maxResends || owner == nil || owner.Healthy()
-	}
-	return step{}
-}
-
-// retry charges item i, which has had no effect, one attempt. It pauses the
-// item if another is allowed and might help, and fails it if not.
-func (r *retrier) retry(rep *report, i int, cause error) step {
-	item, err := &r.ledger.items[i], rep.blame(cause)
-	if int(item.attempts)+1 >= r.opts.MaxAttempts || !Retryable(err) {
-		return step{err: err}
-	}
-	item.attempts++
-	if r.backoff == 0 {
-		r.backoff = r.opts.drawBackoff()
-	}
-	rep.retries++
-	return step{pause: r.backoff, cause: cause}
 }

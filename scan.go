@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/redisbatch/redisbatch/internal/scan"
+	"github.com/redisbatch/redisbatch/internal/wire"
 )
 
 // ScanOptions says which keys [Client.Scan] yields. The zero value means all.
@@ -34,14 +35,14 @@ func (c *Client) Scan(ctx context.Context, opts ScanOptions) iter.Seq2[[]string,
 
 func (c *Client) walk(ctx context.Context, opts ScanOptions, yield func(keys []string) bool) error {
 	if opts.Count < 0 {
-		return invalid("ScanOptions.Count is negative")
+		return wire.Invalid("ScanOptions.Count is negative")
 	}
 	if err := c.awaitTable(ctx, time.Now()); err != nil {
 		return err
 	}
 	cfg := scan.Config{
 		Table: c.table, Match: opts.Match, Type: opts.Type, Count: opts.Count,
-		SlotOf: Slot, TypesOf: c.typesOf, ErrUnsettled: ErrMoved, ErrOneNode: errClusterNode,
+		TypesOf: c.typesOf, ErrUnsettled: ErrMoved, ErrOneNode: errClusterNode,
 	}
 	if c.viaSentinel {
 		cfg.Patience = time.Minute // By default, Sentinel begins a failover after 30 s.
@@ -57,7 +58,7 @@ func (c *Client) typesOf(ctx context.Context, keys []string) ([]string, error) {
 	ops := make([]Op, len(keys))
 	for i, key := range keys {
 		ops[i] = Command("TYPE", key)
-		ops[i].kind = opCursorCommand
+		ops[i].op.Kind = wire.PrimaryCommand
 	}
 	results, err := c.Do(ctx, ops)
 	types := make([]string, len(keys))
@@ -74,7 +75,7 @@ func (c *Client) typesOf(ctx context.Context, keys []string) ([]string, error) {
 // matches every key.
 func (c *Client) DeleteMatching(ctx context.Context, pattern string) (deleted int, err error) {
 	if pattern == "" {
-		return 0, invalid(`the pattern is empty; "*" matches every key`)
+		return 0, wire.Invalid(`the pattern is empty; "*" matches every key`)
 	}
 	for keys, err := range c.Scan(ctx, ScanOptions{Match: pattern}) {
 		if err != nil {

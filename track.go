@@ -39,7 +39,7 @@ type TrackOptions struct {
 type Tracker struct {
 	prefix  string
 	tracker *track.Tracker
-	pin     // embedded for track.Unpin
+	pin     // It is embedded for track.Unpin.
 }
 
 type pin = track.Pin
@@ -71,12 +71,14 @@ func (c *Client) Track(opts TrackOptions) (*Tracker, error) {
 	return &Tracker{opts.Prefix, track.Start(c.direct.Context(), cfg), c.tracked.Add(opts.Prefix)}, nil
 }
 
-// readsTracked reports whether a Tracker of c follows one of the keys of in.
-func (c *Client) readsTracked(in *input) bool {
-	for i := range in.len {
-		for key := range in.at(i).keys {
-			if c.tracked.Covers(key) {
-				return true
+// readsTracked reports whether a Tracker of c follows one of the keys of l.
+func (c *Client) readsTracked(l *ledger) bool {
+	for prefix := range c.tracked.All {
+		for i := range l.Items {
+			for key := range l.in.at(i).Keys {
+				if strings.HasPrefix(key, prefix) {
+					return true
+				}
 			}
 		}
 	}

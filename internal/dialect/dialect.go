@@ -29,6 +29,9 @@ const (
 	DelEx   // Redis's conditional delete, inside MULTI
 	DelIfEq // Valkey's, likewise
 	IncrEx
+
+	// Transaction is MULTI itself. It has no probe here, and is never taken to be lacking.
+	Transaction
 )
 
 // retestAfter is how long a feature counts as lacking. Servers get upgraded, but
@@ -41,7 +44,7 @@ type Dialect struct {
 	offered, lacking Feature
 	retestAt         time.Time // when lacking is forgotten
 
-	scripts     map[string]Script // by source, those that the node has been sent
+	scripts     map[Script]Loaded // those that the node has been sent
 	scriptBytes int
 }
 
@@ -55,32 +58,42 @@ func (d *Dialect) Known() (offered, untested Feature) {
 	return d.offered, ^(d.offered | d.lacking)
 }
 
-// Refused reports whether an error reply to a use of f proves that nothing ran, and
-// that EVAL might fare better. If the node no longer offers f, it is probed again.
+// SetOffered records whether the node offers f. If it does not, f needs a probe.
+func (d *Dialect) SetOffered(f Feature, offered bool) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.offered &^= f
+	if offered {
+		d.offered |= f
+	}
+}
+
+// Refused reports whether the server's error reply to a use of f proves that nothing ran,
+// and that EVAL might fare better. If the node no longer offers f, it is probed again.
 func (d *Dialect) Refused(f Feature, reply string) bool {
 	code := errorreply.Code(reply)
 	if f&(EvalSHA|EvalSHARO) != 0 {
-		if isNoScript(reply) {
-			return true
+		if !strings.Contains(reply, "evalsha") {
+			return code == "NOSCRIPT"
 		}
-		// A script can return any error, so only a server's own words count.
-		if !errorreply.ScriptNotRun(reply) || !strings.Contains(reply, "evalsha") {
-			return false
-		}
-	} else if code == "OOM" || code == "NOREPLICAS" || code == "MISCONF" || code == "NOPERM" && aboutKey(reply) {
-		return true // a script is refused only when it comes to write, and may have other permissions
+	} else if code == "OOM" || code == "NOREPLICAS" || code == "MISCONF" || (code == "NOPERM" && aboutKey(reply)) {
+		return true // A script is refused only when it comes to write, and may have other permissions.
 	}
 	if code != "NOPERM" && !strings.HasPrefix(reply, "ERR unknown command") && !strings.HasPrefix(reply, "ERR syntax error") {
 		return false
 	}
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	d.offered &^= f
+	d.SetOffered(f, false)
 	return true
 }
 
 // aboutKey reports whether a NOPERM is for a key, and not for a command.
 func aboutKey(reply string) bool { return strings.Contains(reply, "permissions to access") }
+
+// A Probe is one that has been sent.
+type Probe struct {
+	Feature  Feature
+	Commands int
+}
 
 // AppendProbe appends the probe of f for key, and returns how many commands it has.
 func AppendProbe(request []byte, f Feature, key string) (_ []byte, commands int) {
@@ -95,7 +108,7 @@ func AppendProbe(request []byte, f Feature, key string) (_ []byte, commands int)
 		probe = [][]string{{"multi"}, {"mget", key}, {"pttl", key}, {"exec"}}
 	case SetIfEq:
 		probe = [][]string{{"set", key, "", "ifeq", rand.Text(), "get", "px", "0"}}
-	case DelEx: // no key holds a text that was made up just now
+	case DelEx: // No key holds a text that was made up just now.
 		probe = [][]string{{"multi"}, {"exists", key}, {"delex", key, "ifeq", rand.Text()}, {"exec"}}
 	case DelIfEq:
 		probe = [][]string{{"multi"}, {"exists", key}, {"delifeq", key, rand.Text()}, {"exec"}}
@@ -108,19 +121,31 @@ func AppendProbe(request []byte, f Feature, key string) (_ []byte, commands int)
 	return request, len(probe)
 }
 
-// Learn takes the reply to the probe of f: its first error, or else its last reply.
-func (d *Dialect) Learn(f Feature, reply resp.Value) {
+// Learn reads the replies to a probe with next, which returns nil for one that is lost. It
+// goes by the first error, or else by the last reply.
+func (d *Dialect) Learn(probe Probe, next func() []resp.Value) {
+	var replies []resp.Value
+	for range probe.Commands {
+		if reply := next(); replies == nil || replies[0].Kind != resp.Error {
+			replies = reply
+		}
+	}
+	if replies == nil {
+		return
+	}
+	f := probe.Feature
+	reply := replies[0]
 	text := string(reply.Data)
 	var offered bool
 	switch code := errorreply.Code(text); {
 	case reply.Kind != resp.Error:
 		offered = reply.Kind == resp.List && f&(Multi|DelEx|DelIfEq) != 0
 	case errorreply.Transient(text), code == "NOAUTH", code == "WRONGTYPE", code == "NOPERM" && aboutKey(text):
-		return // this is about the key or the moment, so the next op tries again
+		return // This is about the key or the moment, so the next op tries again.
 	case f&(EvalSHA|EvalSHARO) != 0:
 		offered = code == "NOSCRIPT"
 	default:
-		offered = strings.HasPrefix(text, "ERR invalid expire time") // it has parsed the other options
+		offered = strings.HasPrefix(text, "ERR invalid expire time") // It has parsed the other options.
 	}
 
 	d.mu.Lock()
@@ -128,6 +153,7 @@ func (d *Dialect) Learn(f Feature, reply resp.Value) {
 	if offered {
 		d.offered |= f
 	} else {
-		d.lacking, d.retestAt = d.lacking|f, time.Now().Add(retestAfter)
+		d.lacking |= f
+		d.retestAt = time.Now().Add(retestAfter)
 	}
 }

@@ -23,7 +23,7 @@ func TestWhatAProbeTeaches(t *testing.T) {
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			var d Dialect
-			d.Learn(IncrEx, resp.Value{Kind: resp.Error, Data: []byte(reply)})
+			d.Learn(Probe{IncrEx, 1}, func() []resp.Value { return []resp.Value{{Kind: resp.Error, Data: []byte(reply)}} })
 			offered, untested := d.Known()
 			assert.Equal(t, want == "offered", offered == IncrEx, reply)
 			assert.Equal(t, want == "untested", untested&IncrEx != 0, reply)
@@ -38,10 +38,11 @@ func TestWhatAProbeTeaches(t *testing.T) {
 func TestScriptsAreRememberedWithinABound(t *testing.T) {
 	var d Dialect
 	for i := range 100 {
-		source := fmt.Sprint("return ", i, strings.Repeat(" ", 1<<14))
-		first, sent := d.Script(source, true)
+		script := Script{Source: fmt.Sprint("return ", i, strings.Repeat(" ", 1<<14))}
+		text := func(s Script) string { return s.Source }
+		first, sent := d.Load(script, text)
 		assert.False(t, sent)
-		again, sent := d.Script(source, true)
+		again, sent := d.Load(script, text)
 		assert.True(t, sent)
 		assert.Equal(t, first, again)
 	}

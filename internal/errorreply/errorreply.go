@@ -9,9 +9,9 @@ import (
 	"strings"
 )
 
-// wrapper matches what some servers put before an error's own code: Redis 6.2 and
+// prefix matches what some servers put before an error's own code: Redis 6.2 and
 // miniredis for one raised in a script, Kvrocks, and Redis Enterprise.
-var wrapper = regexp.MustCompile(
+var prefix = regexp.MustCompile(
 	`^ERR (?:Error running script .*@user_script: ?\d+: -?|Error compiling script .*?:\d+: |Invalid argument: |)([A-Z]{3,} .*)`)
 
 // Code returns the word that says what kind of error a reply is, such as MOVED.
@@ -23,7 +23,7 @@ func Code(reply string) string {
 
 func split(reply string) (code, detail string) {
 	if strings.HasPrefix(reply, "ERR ") && !strings.HasPrefix(reply, "ERR ACL ") {
-		if inner := wrapper.FindStringSubmatch(reply); inner != nil {
+		if inner := prefix.FindStringSubmatch(reply); inner != nil {
 			reply = inner[1]
 		}
 	}
@@ -33,10 +33,10 @@ func split(reply string) (code, detail string) {
 	return code, detail
 }
 
-var redirect = regexp.MustCompile(`^(?:MOVED|ASK) \d+ \S*:\d+$`)
-
-// IsRedirect reports whether reply is a MOVED or ASK with a slot and an address, and no more.
-func IsRedirect(reply string) bool { return redirect.MatchString(reply) }
+// WrongType reports whether reply says that the key holds no string.
+func WrongType(reply string) bool {
+	return Code(reply) == "WRONGTYPE" || strings.HasPrefix(reply, "ERR Key should be of string type")
+}
 
 // Transient reports whether the same command might succeed later.
 func Transient(reply string) bool {
@@ -60,15 +60,37 @@ var (
 
 // NonLocalKey reports whether a script found its key gone from a migrating slot.
 // That happens in place of an ASK when the key expires just as the script starts.
-func NonLocalKey(reply string) bool { return strings.Contains(reply, nonLocalKey) }
+func NonLocalKey(reply string) bool { return strings.Contains(reply, "access a non local key") }
 
-const nonLocalKey = "access a non local key"
+// ScriptMark begins every error that a user's script has raised or returned.
+const ScriptMark = "USERSCRIPT"
 
-// NoEffect reports whether reply proves that an ordinary command changed nothing.
-// Any other error may be a proxy's, which has lost the real reply.
-func NoEffect(reply string) bool {
-	code, detail := split(reply)
-	return slices.Contains(refusalCodes, code) || code == "ERR" && (hasPrefix(detail, rejections) || NonLocalKey(reply))
+// A Reply is the error reply to an op.
+type Reply struct {
+	Text     string // without the mark
+	ByScript bool   // a user's script has run, and these are its words, whatever they say
+}
+
+// Parse returns an error reply, which may have [ScriptMark].
+func Parse(reply string) Reply {
+	if text, marked := strings.CutPrefix(strings.TrimPrefix(reply, "ERR "), ScriptMark); marked {
+		return Reply{Text: strings.TrimPrefix(text, " "), ByScript: true}
+	}
+	return Reply{Text: reply}
+}
+
+// NoEffect reports whether r proves that its command changed nothing. Any other error may
+// be a proxy's, which has lost the real reply.
+func (r Reply) NoEffect() bool {
+	code, detail := split(r.Text)
+	return !r.ByScript && (slices.Contains(refusalCodes, code) || (code == "ERR" && (hasPrefix(detail, rejections) || NonLocalKey(r.Text))))
+}
+
+// RaisedInScript reports whether r comes from a command in one of our own scripts, which are
+// not wrapped. miniredis words those as errors in compiling, with a stack trace.
+func (r Reply) RaisedInScript() bool {
+	return slices.ContainsFunc([]string{"user_script", " script: ", "executing the script", "running script", "stack traceback"},
+		func(sign string) bool { return strings.Contains(r.Text, sign) })
 }
 
 // refusalCodes are the codes of the errors that come before a command changes anything.
@@ -85,29 +107,8 @@ var rejections = []string{
 	"value is not ", "value is out of range", "hash value is not ", "increment or decrement would overflow",
 	"increment would produce NaN", "decrement would overflow", "string exceeds maximum allowed size", "min or max ",
 	"bit is not ", "bit offset is not ", "resulting score is not a number", "The ID specified in XADD ", "Invalid stream ID",
-}
-
-// FromScript reports whether reply is an error that a script raised once it was
-// running. miniredis words those as errors in compiling, with a stack trace.
-func FromScript(reply string) bool {
-	if strings.HasPrefix(reply, "ERR Error compiling script") {
-		return strings.Contains(reply, "stack traceback")
-	}
-	return strings.Contains(reply, "user_script") || strings.Contains(reply, " script: ") ||
-		strings.Contains(reply, "executing the script") || strings.Contains(reply, "running script")
-}
-
-// beforeScript matches the errors of a server that has not started a script. A
-// script can return any error after it has written, so a code alone is no proof:
-// these are the servers' whole words.
-var beforeScript = regexp.MustCompile(`^(?:(?:MOVED \d+|ASK \d+|REDIRECT) \S*:\d+$|CLUSTERDOWN (?:The cluster is down|Hash slot not served)|` +
-	`TRYAGAIN Multiple keys request during rehashing of slot|CROSSSLOT Keys in request don't hash to the same slot|` +
-	`LOADING \w+ is loading|BUSY \w+ is busy running|NOAUTH Authentication required|MASTERDOWN Link with |` +
-	`NOPERM .*[Nn]o permissions to |ERR (?:unknown command|Error compiling script|max number of clients))`)
-
-// ScriptNotRun reports whether reply proves that a script of any kind did not start.
-func ScriptNotRun(reply string) bool {
-	return beforeScript.MatchString(reply) && !FromScript(reply)
+	"Error compiling script (new function): user_script", "Error compiling script (new function): <string> ",
+	"Unexpected flag in script shebang", "Unexpected engine in script shebang", "Unknown lua shebang option",
 }
 
 func hasPrefix(s string, prefixes []string) bool {

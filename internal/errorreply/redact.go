@@ -1,51 +1,30 @@
 package errorreply
 
 import (
-	"bytes"
-	"encoding/binary"
 	"errors"
 	"regexp"
-	"slices"
 	"strings"
+	"unicode"
 
 	"github.com/redis/go-redis/v9"
 )
 
 const (
-	// MaxText is the most that is kept of an error's text, and that is looked at of a secret.
-	MaxText = 4 << 10
+	maxText = 1 << 10 // that is kept of an error
+	mask    = "***"
+	quotes  = "'\"`"
 
-	// A text that has runLength bytes in a row in common with a secret loses them. That
-	// also catches a secret that the server has cut short, or that a script has taken apart.
-	runLength = 8
-
-	// A secret shorter than this is removed only where it is a whole word.
-	minInsideWord = 6
-
-	mask = "***"
+	// maxPunctuation is the longest run of it that servers put between two words.
+	maxPunctuation = 4
 )
 
-// fixedWords matches what servers and Lua say whatever the request was. It is never
-// removed, so a redacted reply has the same [Code] and is as [Transient] as before.
-// Wording that is missing here makes an error less clear, and never less safe.
-var fixedWords = regexp.MustCompile(strings.Join(slices.Concat([]string{
-	"(?:ERR unknown command|permissions to run the|ERR wrong number of arguments for) ['`][\\w|.]+['`]",
-	`-?\b(?:ERR|WRONGPASS|NOSCRIPT|` + strings.Join(refusalCodes, "|") + `)(?: |$)`,
-	`Error (?:running|compiling) script `, `@?user_script: ?\d+(?:: )?`, `Invalid argument: `, `'<eof>'`,
-	`attempt to (?:index|call|compare|concatenate)(?: local| global| field)?`, `a (?:nil|boolean|number|string|table) value`,
-	`a key holding the wrong kind of value`, nonLocalKey,
-}, rejections, transientDetails, envoyFailures), "|"))
-
-// quotation matches text in quotes, or the rest of the text after a quote that is never closed.
-var quotation = regexp.MustCompile("(?s)\\B(?:'.*?(?:'+\\B|$)|\".*?(?:\"\\B|$)|`.*?(?:`\\B|$))")
-
-// New turns an error reply into go-redis's own error type, which helpers such as
-// redis.IsOOMError recognise. The text is redacted as by [Redact].
-func New(reply string, secrets ...string) error { return Verbatim(Redact(reply, "", secrets)) }
+// New turns a server's error reply into go-redis's own error type, which helpers such as
+// redis.IsOOMError recognise. The text is redacted as by [Reply.Redact].
+func New(reply string, _ ...string) error { return Verbatim(Reply{Text: reply}.Redact("")) }
 
 // Verbatim is [New] for a reply that is already redacted.
 func Verbatim(reply string) error {
-	if strings.HasPrefix(reply, "REDIRECT ") { // go-redis knows a replica's refusal only by this code
+	if strings.HasPrefix(reply, "REDIRECT ") { // go-redis knows a replica's refusal only by this code.
 		reply = "READONLY replica answered " + reply
 	}
 	return withTypeOf(redis.Nil, reply)
@@ -54,123 +33,92 @@ func Verbatim(reply string) error {
 // withTypeOf converts s to a string type that cannot be named from here.
 func withTypeOf[T ~string](_ T, s string) T { return T(s) }
 
-// Scrub returns err, or an error to take its place if err is an error reply that
-// holds one of the passwords. A server without HELLO or AUTH repeats them.
-func Scrub(err error, passwords ...string) error {
+// Scrub returns err, or a redacted error to take its place if err is an error reply with words
+// that may be secret. A server without HELLO or AUTH repeats the password.
+func Scrub(err error, _ ...string) error {
 	if reply, ok := errors.AsType[redis.Error](err); ok {
-		if text := Redact(reply.Error(), "", passwords); text != reply.Error() {
+		if text := (Reply{Text: reply.Error()}).Redact(""); text != reply.Error() {
 			return Verbatim(text)
 		}
 	}
 	return err
 }
 
-// Redact returns an error reply without the secrets, which are the keys, values and
-// arguments of its request, in any letter case. A secret of one byte would match
-// by chance, so it goes only where it is quoted.
-//
-// Any other quotation goes too, since it may be stored data, unless it comes from
-// source, the script that was run. That is how Lua names a variable.
-func Redact(reply, source string, secrets []string) string {
-	if len(reply) > MaxText {
-		reply = reply[:MaxText] + "..."
-	}
-	hidden := findSecrets(fold(nil, reply), secrets)
-	if strings.ContainsAny(reply, "'\"`") {
-		for _, at := range quotation.FindAllStringIndex(reply, -1) {
-			start, end := at[0]+1, at[1]
-			if end > start && reply[end-1] == reply[at[0]] {
-				end--
-			}
-			if quoted := reply[start:end]; quoted != "?" && (!strings.Contains(source, quoted) || slices.Contains(secrets, quoted)) {
-				fill(hidden[start:end], true)
-			}
-		}
-	}
-	if !slices.Contains(hidden, true) {
-		return reply
-	}
-	for _, at := range fixedWords.FindAllStringIndex(reply, -1) {
-		fill(hidden[at[0]:at[1]], false)
-	}
+var redirect = regexp.MustCompile(`^(?:MOVED \d+|ASK \d+|REDIRECT) \S*:\d+$`)
 
+// IsRedirect reports whether reply is a MOVED or an ASK.
+func IsRedirect(reply string) bool { return Code(reply) == "MOVED" || Code(reply) == "ASK" }
+
+// Redact returns the text of r with only the words that are known to be no secret, and a
+// mask for each run of others. It never looks at a request's data, so it also hides what a
+// script has read, and costs the same whatever was sent. The known words are:
+//
+//   - those of source, the script that was run;
+//   - outside quotes, those that servers and Lua use, and the number of a script's line;
+//   - in a server's own reply, its code, the name of a command or a user, and a redirect's address.
+func (r Reply) Redact(source string) string {
+	if !r.ByScript && redirect.MatchString(r.Text) {
+		return r.Text
+	}
 	var text strings.Builder
-	for i := range hidden {
-		if !hidden[i] {
-			text.WriteByte(reply[i])
-		} else if i == 0 || !hidden[i-1] {
-			text.WriteString(mask)
+	var previous string
+	var quoted, name, masking bool
+	rest := r.Text[:min(len(r.Text), maxText)]
+	for rest != "" {
+		first := text.Len() == 0
+		gap := leading(&rest, false)
+		if gap != "'" && strings.ContainsAny(gap, quotes) { // A lone one is an apostrophe.
+			toggles := (strings.Count(gap, "'")+strings.Count(gap, `"`)+strings.Count(gap, "`"))%2 == 1
+			quoted = quoted != toggles
+			_, after, _ := strings.Cut(rest, gap[len(gap)-1:])
+			name = !r.ByScript && quoted && toggles && (previous == "command" || strings.HasPrefix(after, " command"))
 		}
+		word := leading(&rest, true)
+		isCode := first && gap == "" && (rest == "" || rest[0] == ' ') && strings.TrimFunc(word, unicode.IsUpper) == ""
+		known := word == "" || name || hasWord(source, word) ||
+			(quoted && quotedWords[word]) || (!quoted && serverWords[strings.ToLower(word)]) ||
+			(previous == "user_script" && len(word) < 6 && strings.TrimFunc(word, unicode.IsDigit) == "") ||
+			(!r.ByScript && (previous == "User" || isCode))
+		if len(strings.Trim(gap, " "+quotes)) > maxPunctuation && !strings.Contains(source, gap) {
+			gap = " " + mask + " "
+		}
+		if known {
+			text.WriteString(gap + word)
+		} else if !masking {
+			text.WriteString(gap + mask)
+		}
+		masking = !known
+		previous = word
 	}
 	return text.String()
 }
 
-// findSecrets reports for each byte of text, which is folded, whether it comes from a secret.
-func findSecrets(text []byte, secrets []string) []bool {
-	// The filter spares most of the secrets' runs a place in the map.
-	var filter [1 << 12]bool
-	hash := func(run uint64) uint64 { return run * 0x9e3779b97f4a7c15 >> (64 - 12) }
-	for i := range len(text) - runLength + 1 {
-		filter[hash(binary.LittleEndian.Uint64(text[i:]))] = true
+// leading takes a word, or else the gap before one, from the start of text.
+func leading(text *string, word bool) string {
+	end := 0
+	for end < len(*text) && inWord((*text)[end]) == word {
+		end++
 	}
-
-	hidden, runs := make([]bool, len(text)), map[uint64]bool{}
-	var folded []byte
-	for _, secret := range secrets {
-		folded = fold(folded[:0], secret[:min(len(secret), MaxText)])
-		if len(folded) > 1 && len(folded) < runLength {
-			findShort(text, folded, hidden)
-		}
-		for i := range len(folded) - runLength + 1 {
-			if run := binary.LittleEndian.Uint64(folded[i:]); filter[hash(run)] {
-				runs[run] = true
-			}
-		}
-	}
-	for i := range len(text) - runLength + 1 {
-		if runs[binary.LittleEndian.Uint64(text[i:])] {
-			fill(hidden[i:i+runLength], true)
-		}
-	}
-	return hidden
+	taken := (*text)[:end]
+	*text = (*text)[end:]
+	return taken
 }
 
-// findShort marks where text has secret. Servers may add zeros to a fraction.
-func findShort(text, secret []byte, hidden []bool) {
-	inWord := func(i int) bool { return i > 0 && i < len(text) && isWordByte(text[i-1]) && isWordByte(text[i]) }
+func inWord(c byte) bool {
+	return ('a' <= c|0x20 && c|0x20 <= 'z') || ('0' <= c && c <= '9') || c == '_' || c > unicode.MaxASCII
+}
+
+// hasWord reports whether source has word as a whole, or behind an escape such as \n.
+func hasWord(source, word string) bool {
 	for start := 0; ; start++ {
-		skipped := bytes.Index(text[start:], secret)
+		skipped := strings.Index(source[start:], word)
 		if skipped < 0 {
-			return
+			return false
 		}
 		start += skipped
-		end := start + len(secret)
-		if bytes.IndexByte(secret, '.') >= 0 {
-			end = len(text) - len(bytes.TrimLeft(text[end:], "0"))
+		end := start + len(word)
+		if (start == 0 || !inWord(source[start-1]) || strings.HasSuffix(source[:start-1], `\`)) && (end == len(source) || !inWord(source[end])) {
+			return true
 		}
-		if len(secret) >= minInsideWord || !inWord(start) && !inWord(end) {
-			fill(hidden[start:end], true)
-		}
-	}
-}
-
-func isWordByte(c byte) bool { return 'a' <= c && c <= 'z' || '0' <= c && c <= '9' }
-
-// fold appends s in lower case. Line breaks become spaces, as they do in an error reply.
-func fold(to []byte, s string) []byte {
-	to = append(to, s...)
-	for i, c := range to {
-		if 'A' <= c && c <= 'Z' {
-			to[i] += 'a' - 'A'
-		} else if c == '\r' || c == '\n' {
-			to[i] = ' '
-		}
-	}
-	return to
-}
-
-func fill(flags []bool, value bool) {
-	for i := range flags {
-		flags[i] = value
 	}
 }

@@ -50,7 +50,6 @@ type Config struct {
 	Count       int             // 0 for the default
 	Patience    time.Duration   // how long a failover may take, where the table cannot show that one is possible
 
-	SlotOf  func(key string) int                                       // Unused.
 	TypesOf func(ctx context.Context, keys []string) ([]string, error) // as their primaries answer TYPE
 
 	ErrUnsettled error // for slots of which no node was seen to hold all the keys

@@ -1,9 +1,6 @@
 package track
 
-import (
-	"strings"
-	"sync"
-)
+import "sync"
 
 // Pins are the prefixes that a Client reads from primaries only, because they are
 // tracked. A replica can still hold a value whose change has been reported, and a
@@ -25,16 +22,6 @@ func (p *Pins) Add(prefix string) Pin {
 // All yields the pinned prefixes.
 func (p *Pins) All(yield func(prefix string) bool) {
 	p.prefixes.Range(func(prefix, _ any) bool { return yield(*prefix.(*string)) })
-}
-
-// Covers reports whether key starts with a pinned prefix.
-func (p *Pins) Covers(key string) bool {
-	for prefix := range p.All {
-		if strings.HasPrefix(key, prefix) {
-			return true
-		}
-	}
-	return false
 }
 
 // Unpin removes a Pin, if it is still there. It also takes a *redisbatch.Tracker,

@@ -231,6 +231,7 @@ func TestACounterWhoseReplyIsCutIsUnknownAndCountsOnce(t *testing.T) {
 			redisbatch.Increment("{t}a", 1, 0), redisbatch.Increment("{t}b", 1, time.Hour), redisbatch.Command("INCR", "{t}c"), redisbatch.Script(incrementScript, "{t}d"),
 			redisbatch.Atomic(redisbatch.Command("INCR", "{t}e"), redisbatch.Expire("{t}e", time.Hour)),
 		} {
+			f.do(redisbatch.Atomic(redisbatch.Put("{t}warm", nil, 0)))
 			f.store("{t}warm")
 			f.net.CutAfterRead(addr, 0)
 			results, err := f.Do(t.Context(), []redisbatch.Op{op})
@@ -309,14 +310,33 @@ func TestAnAtomicThatDeletesItsKeyMidMigrationReportsALaterScriptTruly(t *testin
 	})
 }
 
-func TestAnAtomicIsNotFailedWhenMULTIIsForbidden(t *testing.T) {
+func TestNoAtomicRunsForAUserWhoMayNotRunMULTI(t *testing.T) {
 	rig.EachWay(t, func(t *testing.T, way rig.Way) {
 		cluster := rig.SharedReal(t)
 		f := newFixture(t, way, cluster, nil, addUser(t, cluster, "~* +@all -multi"))
-		results, err := f.Do(t.Context(), []redisbatch.Op{redisbatch.Atomic(redisbatch.Command("INCR", "{t}n"), redisbatch.Expire("{t}n", time.Hour)), redisbatch.Put("{t}next", nil, 0)})
-		assert.ErrorContains(t, err, "NOPERM")
-		assert.Equal(t, []redisbatch.Status{redisbatch.Unknown, redisbatch.OK}, statuses(results))
-		assert.Equal(t, "1", f.rdb.Get(t.Context(), "{t}n").Val(), "the parts ran one by one")
+		var ops []redisbatch.Op
+		for _, key := range []string{"{t}n", "{t}n", "a", "b", "c"} {
+			ops = append(ops, redisbatch.Atomic(redisbatch.Command("INCR", key), redisbatch.Expire(key, time.Hour)))
+		}
+		for range 2 {
+			results, err := f.Do(t.Context(), append(ops, redisbatch.Get("{t}n"), redisbatch.Put("{t}next", nil, 0)))
+			assert.ErrorContains(t, err, "NOPERM")
+			requireAll(t, redisbatch.Failed, results[:5])
+			requireAll(t, redisbatch.Failed, results[0].Parts())
+			assert.Equal(t, []redisbatch.Status{redisbatch.NotFound, redisbatch.OK}, statuses(results[5:]))
+		}
+		assert.Zero(t, total(cluster.CommandCount, "incr"))
+
+		addUser(t, cluster, "+multi")
+		results := f.do(append(ops, redisbatch.Get("{t}n"))...)
+		assert.Equal(t, "2", string(results[5].Value))
+
+		// Nothing can stop the one that is sent just after MULTI has been taken away.
+		addUser(t, cluster, "-multi")
+		for _, want := range []redisbatch.Status{redisbatch.Unknown, redisbatch.Failed} {
+			assert.Equal(t, want, f.DoOne(t.Context(), ops[0]).Status)
+			assert.Equal(t, "3", f.rdb.Get(t.Context(), "{t}n").Val())
+		}
 	})
 }
 

@@ -2,7 +2,6 @@ package behaviour
 
 import (
 	"bytes"
-	"context"
 	"fmt"
 	"net"
 	"strconv"
@@ -16,6 +15,7 @@ import (
 
 	"github.com/redisbatch/redisbatch"
 	"github.com/redisbatch/redisbatch/clustertest"
+	"github.com/redisbatch/redisbatch/internal/testing/faultnet"
 	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
 
@@ -132,33 +132,21 @@ type faultPoint struct {
 }
 
 func (w *faultPoint) tweak(o *redis.ClusterOptions) {
-	dial := o.Dialer
-	o.Dialer = func(ctx context.Context, network, addr string) (net.Conn, error) {
-		conn, err := dial(ctx, network, addr)
-		if err != nil {
-			return nil, err
-		}
-		return &faultPointConn{conn, w}, nil
-	}
+	o.Dialer = faultnet.Tap{Write: w.write}.Around(o.Dialer)
 }
 
-type faultPointConn struct {
-	net.Conn
-	wire *faultPoint
-}
-
-func (c *faultPointConn) Write(request []byte) (written int, err error) {
+func (w *faultPoint) write(conn net.Conn, request []byte) (written int, err error) {
 	for written < len(request) && err == nil {
 		command := request[written:]
 		if end := bytes.Index(command, []byte("\r\n*")); end >= 0 {
 			command = command[:end+2]
 		}
-		if bytes.Contains(command, []byte("journal")) && c.wire.left.Add(-1) == -1 {
+		if bytes.Contains(command, []byte("journal")) && w.left.Add(-1) == -1 {
 			time.Sleep(time.Microsecond) // the node runs what it has been sent
-			c.wire.fault()
+			w.fault()
 		}
 		var n int
-		n, err = c.Conn.Write(command)
+		n, err = conn.Write(command)
 		written += n
 	}
 	return written, err

@@ -4,8 +4,6 @@ import (
 	"bytes"
 	"context"
 	"fmt"
-	"math/rand/v2"
-	"net"
 	"runtime"
 	"slices"
 	"strings"
@@ -13,12 +11,12 @@ import (
 	"time"
 
 	"github.com/alicebob/miniredis/v2/proto"
-	"github.com/redis/go-redis/v9"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/redisbatch/redisbatch"
 	"github.com/redisbatch/redisbatch/clustertest"
+	"github.com/redisbatch/redisbatch/internal/testing/faultnet"
 	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
 
@@ -130,22 +128,9 @@ func TestAMalformedReplyIsAnErrorQuicklyAndInLittleMemory(t *testing.T) {
 	})
 }
 
-// A splitter is a connection that delivers a few bytes at a time.
-type splitter struct{ net.Conn }
-
-func (c splitter) Read(p []byte) (int, error) { return c.Conn.Read(p[:min(len(p), 1+rand.IntN(7))]) }
-
 func TestHowRepliesAreSplitChangesNoAnswer(t *testing.T) {
 	rig.EachWay(t, func(t *testing.T, way rig.Way) {
-		f := newFixture(t, way, clustertest.Run(t, 3), &redisbatch.Options{MaxAttempts: 1}, func(o *redis.ClusterOptions) {
-			o.Dialer = func(ctx context.Context, network, addr string) (net.Conn, error) {
-				conn, err := new(net.Dialer).DialContext(ctx, network, addr)
-				if err != nil {
-					return nil, err
-				}
-				return splitter{conn}, nil
-			}
-		})
+		f := newFixture(t, way, clustertest.Run(t, 3), &redisbatch.Options{MaxAttempts: 1}, rig.Via(faultnet.ShortReads(7).Around(rig.Dial)))
 		checkAgainstModel(t, f.Client, rig.Seed(t), "", func(int) {})
 	})
 }

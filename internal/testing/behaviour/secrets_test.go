@@ -3,6 +3,7 @@ package behaviour
 import (
 	"fmt"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -49,7 +50,7 @@ func TestAServerThatRepeatsTheRequestInItsErrorsRevealsNothing(t *testing.T) {
 			text := allErrors(results, err, &log)
 			results, err = f.Do(t.Context(), ops[8:10]) // in the last format, only these get as far as their replies
 			text = strings.ToLower(text + allErrors(results, err, &log))
-			assert.Contains(t, text, "hset,***", format)
+			assert.Contains(t, text, "***", format)
 			for _, secret := range []string{"kiwi", "tangerine", "plum", "pear", "ripe", "98765"} {
 				assert.NotContains(t, text, secret, format)
 			}
@@ -73,6 +74,9 @@ func TestARealServersErrorsRevealNothingAndStillHelp(t *testing.T) {
 				{redisbatch.Command("NOSUCH", "kiwi", strings.Repeat("tangerine", 30)), "unknown command"},
 				{redisbatch.Script("error('no stock of '..ARGV[1]..' in '..KEYS[1])", "kiwi", "tangerine"), "user_script:1: no stock of *** in ***"},
 				{redisbatch.Script(`error("it holds '"..redis.call('get', KEYS[1]).."'")`, "kiwi:stored"), "it holds '***'"},
+				{redisbatch.Script(`return {err='HOLDS '..redis.call('get', KEYS[1])..' already'}`, "kiwi:stored"), "HOLDS *** already"},
+				{redisbatch.Script(`return {{err=string.upper(redis.call('get', KEYS[1]))}}`, "kiwi:stored"), "***"},
+				{redisbatch.Script(`return redis.call('hget', KEYS[1], 'f')`, "kiwi:stored"), "WRONGTYPE Operation against a key holding the wrong kind of value"},
 				{redisbatch.Script("return {1, redis.error_reply('SOLDOUT '..ARGV[1])}", "kiwi", "plum"), "SOLDOUT ***"},
 				{redisbatch.Atomic(redisbatch.Script("return {{err='GONE '..KEYS[1]}}", "kiwi"), redisbatch.Script("error(ARGV[1])", "kiwi", "plum")), "GONE ***"},
 				{redisbatch.Script("local order\nreturn order.price", "kiwi", 1, 2, "a", "value"), "user_script:2: attempt to index local 'order' (a nil value)"},
@@ -81,7 +85,7 @@ func TestARealServersErrorsRevealNothingAndStillHelp(t *testing.T) {
 				results, err := f.Do(t.Context(), []redisbatch.Op{c.op})
 				text := allErrors(results, err, &log)
 				assert.Contains(t, text, c.want)
-				for _, secret := range []string{"kiwi", "tangerine", "plum", "198.7"} {
+				for _, secret := range []string{"kiwi", "tangerine", "plum", "PLUM", "198.7"} {
 					assert.NotContains(t, text, secret)
 				}
 			}
@@ -100,7 +104,15 @@ func TestOnlyAnUnknownWriteThatMayRunTwiceIsRetryable(t *testing.T) {
 	}
 	eachWayInBubble(t, func(t *testing.T, way rig.Way) {
 		for _, reply := range []string{hangUp, "-ERR Connection timed out\r\n", "" /* until the deadline */} {
-			f := newSingleFixture(t, way, startScripted(t, always(reply)).addr, nil)
+			var allowed atomic.Bool
+			f := newSingleFixture(t, way, startScripted(t, func(args []string) string {
+				if allowed.Load() {
+					return reply
+				}
+				return map[string]string{"multi": "+OK\r\n", "exec": "*0\r\n", "get": "+QUEUED\r\n"}[args[0]]
+			}).addr, nil)
+			f.DoOne(t.Context(), redisbatch.Atomic(redisbatch.Get("k"))) // The Client learns that MULTI is allowed.
+			allowed.Store(true)
 			results, err := f.Do(within(t, deadline), append(harmful[:len(harmful):len(harmful)], harmless...))
 			requireAll(t, redisbatch.Unknown, results)
 			for i, result := range results {

@@ -1,4 +1,4 @@
-package redisbatch
+package wire
 
 import (
 	"bytes"
@@ -8,54 +8,45 @@ import (
 	"github.com/redisbatch/redisbatch/internal/resp"
 )
 
-// Command is any command whose first argument is its key: OK with its Reply, or
-// NotFound if the reply is nil. name is in any letter case, and may hold a
-// subcommand, as in "MEMORY USAGE".
-//
-// Well-known read-only commands are reads: they are retried, and may go to
-// replicas. Every other command is a write, and is sent at most once. Any further
-// keys among args must be in the slot of key, and are not ordered with the call's
-// other ops on them.
-//
-// args are strings, byte slices, integers, floats, bools, [time.Time] values and
-// values of an [encoding.BinaryMarshaler]. They are sent as go-redis sends them, and
-// are copied. A slice of these gives its elements, and a map with string keys gives
-// each key and its value, in no fixed order. Any other type fails with [ErrInvalid].
-// So does a command that blocks, that changes the state of its connection, or that is
-// about the whole server.
-func Command(name, key string, args ...any) Op {
-	op := Op{kind: opWriteCommand, key: key}
+// NewCommand returns the op for a command whose first argument is its key.
+func NewCommand(name, key string, args []any) Op {
+	op := Op{Kind: WriteCommand, Key: key, text: name}
 	var buffer [32]byte
 	lower, words := appendName(buffer[:0], name)
 	if words != 1 && words != 2 {
-		return refuseCommand(op, name, errCommandName)
+		return op.refused(errCommandName)
 	}
-	first, second := lower, []byte(nil)
-	if words == 2 {
-		first, second, _ = bytes.Cut(lower, []byte(" "))
-	}
-	if kind, known := knownCommands[string(lower)]; known {
-		op.kind = kind
+	first, second, _ := bytes.Cut(lower, []byte(" "))
+	class, known := knownCommands[string(lower)]
+	if known {
+		op.Kind = class.kind
 	} else if reason := refusedCommands[string(first)]; reason != "" {
-		return refuseCommand(op, name, invalid(strings.ToUpper(string(first))+" "+reason))
+		return op.refused(Invalid(strings.ToUpper(string(first)) + " " + reason))
 	}
 
 	args, count, size, err := checkArgs(key, args)
 	if err != nil {
-		return refuseCommand(op, name, err)
+		return op.refused(err)
 	}
-	if string(first) == "ts.read" && slices.ContainsFunc(args, isBlock) {
-		return refuseCommand(op, name, invalid("TS.READ with BLOCK "+canBlock))
+	if string(first) == "ts.read" && slices.ContainsFunc(argTexts(args), func(arg string) bool { return strings.EqualFold(arg, "block") }) {
+		return op.refused(Invalid("TS.READ with BLOCK " + canBlock))
+	}
+	if class.moreKeys && count > 0 {
+		op.extra = &extra{moreKeys: argTexts(args)}
+		if op.Kind == ReadCommand { // A replica would take one key that has migrated for a missing one.
+			op.Kind = PrimaryCommand
+		}
 	}
 	request := resp.AppendArg(resp.AppendArray(make([]byte, 0, size+len(lower)+10*words), 1+words+count), first)
 	if words == 2 {
 		request = resp.AppendArg(request, second)
 	}
-	op.keyAt, op.request = int32(len(request)), appendArgs(request, args)
+	op.split = int32(len(request))
+	op.Payload = appendArgs(request, args)
 	return op
 }
 
-var errCommandName = invalid("a command's name must be one word, or two with a subcommand")
+var errCommandName = Invalid("a command's name must be one word, or two with a subcommand")
 
 // appendName appends name in lower case, with one space between its words, and
 // counts those. A name with a control character has none.
@@ -80,29 +71,33 @@ func appendName(to []byte, name string) (_ []byte, words int) {
 	return to, words
 }
 
-func isBlock(arg any) bool {
-	if list, ok := arg.([]string); ok {
-		return slices.ContainsFunc(list, func(text string) bool { return isBlock(text) })
-	}
-	return bytes.EqualFold(appendArgs(nil, []any{arg}), resp.AppendArg(nil, "block"))
+type commandClass struct {
+	kind     Kind
+	moreKeys bool // any of its arguments may be a key
 }
 
-// knownCommands has the commands that only read, and the subcommands that take a key.
-// Some reads stay on the primary: a cursor means something only to the node that gave
-// it, and TOUCH is meant to keep the primary from evicting a key. A test compares
-// this and refusedCommands with each server's own COMMAND output.
-var knownCommands = byName(map[opKind]string{
-	opReadCommand: `bitcount, bitfield_ro, bitpos, digest, dump, exists, expiretime, geodist, geohash, geopos, georadius_ro,
+// knownCommands has the commands that only read, those that take several keys, and the
+// subcommands that take a key. Some reads stay on the primary: a cursor means something only
+// to the node that gave it, and TOUCH is meant to keep the primary from evicting a key. A
+// test compares this and refusedCommands with each server's own COMMAND output.
+var knownCommands = byName(map[commandClass]string{
+	{kind: ReadCommand}: `bitcount, bitfield_ro, bitpos, digest, dump, expiretime, geodist, geohash, geopos, georadius_ro,
 		georadiusbymember_ro, geosearch, get, getbit, getrange, hexists, hexpiretime, hget, hgetall, hkeys, hlen, hmget,
-		hpexpiretime, hpttl, hrandfield, hstrlen, httl, hvals, lcs, lindex, llen, lpos, lrange, memory usage, mget,
-		object encoding, object freq, object idletime, object refcount, pexpiretime, pfcount, pttl, scard, sdiff, sinter,
-		sismember, smembers, smismember, sort_ro, srandmember, strlen, substr, sunion, ttl, type, xinfo consumers,
+		hpexpiretime, hpttl, hrandfield, hstrlen, httl, hvals, lindex, llen, lpos, lrange, memory usage,
+		object encoding, object freq, object idletime, object refcount, pexpiretime, pttl, scard,
+		sismember, smembers, smismember, srandmember, strlen, substr, ttl, type, xinfo consumers,
 		xinfo groups, xinfo stream, xlen, xpending, xrange, xrevrange, zcard, zcount, zlexcount, zmscore, zrandmember, zrange,
 		zrangebylex, zrangebyscore, zrank, zrevrange, zrevrangebylex, zrevrangebyscore, zrevrank, zscore,
 		arcount, arget, argetrange, argrep, arinfo, arlastitems, arlen, armget, arnext, arop, arscan,
 		vcard, vdim, vemb, vgetattr, vinfo, vismember, vlinks, vrandmember, vrange, vsim`,
-	opCursorCommand: `clusterscan, hscan, sscan, touch, zscan`,
-	opWriteCommand:  `xgroup create, xgroup createconsumer, xgroup delconsumer, xgroup destroy, xgroup setid`,
+	{kind: PrimaryCommand}: `clusterscan, hscan, sscan, zscan`,
+	{kind: WriteCommand}:   `xgroup create, xgroup createconsumer, xgroup delconsumer, xgroup destroy, xgroup setid`,
+
+	{kind: ReadCommand, moreKeys: true}:    `exists, lcs, mget, pfcount, sdiff, sinter, sort_ro, sunion`,
+	{kind: PrimaryCommand, moreKeys: true}: `touch`,
+	{kind: WriteCommand, moreKeys: true}: `copy, del, georadius, georadiusbymember, geosearchstore, lmove, lmovem, mset, msetnx,
+		pfmerge, rename, renamenx, rpoplpush, sdiffstore, sinterstore, smove, sort, sunionstore, unlink, zdiffstore,
+		zinterstore, zrangestore, zunionstore`,
 })
 
 const canBlock = "can block, which would hold up a shared connection"
@@ -124,7 +119,7 @@ var refusedCommands = byName(map[string]string{
 		randomkey, replicaof, role, save, scan, script, sentinel, sflush, shutdown, slaveof, slowlog, swapdb, time, trimslots`,
 })
 
-func byName[T opKind | string](lists map[T]string) map[string]T {
+func byName[T comparable](lists map[T]string) map[string]T {
 	index := map[string]T{}
 	for value, names := range lists {
 		for name := range strings.SplitSeq(names, ",") {

@@ -19,14 +19,14 @@ import (
 	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
 
-// Only real servers have the cheaper spellings, so most of these tests run on those.
+// Only real servers have the cheaper variants, so most of these tests run on those.
 
 // everyOpACL is the user of docs/servers.md.
 const everyOpACL = documentedACL + " +getex +incrby"
 
 const appendScript = "return redis.call('set', KEYS[1], (redis.call('get', KEYS[1]) or '')..ARGV[1])"
 
-// scriptedOps makes each op that has several spellings.
+// scriptedOps makes each op that has several variants.
 var scriptedOps = []func(key string) redisbatch.Op{
 	redisbatch.GetWithTTL,
 	func(key string) redisbatch.Op { return redisbatch.PutIfEqual(key, []byte("7"), []byte("new"), 0) },
@@ -96,7 +96,7 @@ func has(t *testing.T, node *redis.Client, command string) bool {
 	return node.Do(t.Context(), "command", "info", command).Val().([]any)[0] != nil
 }
 
-func TestEverySpellingGivesTheSameAnswers(t *testing.T) {
+func TestEveryVariantGivesTheSameAnswers(t *testing.T) {
 	t.Parallel()
 	rig.EachWay(t, func(t *testing.T, way rig.Way) {
 		cluster := rig.SharedReal(t)
@@ -157,7 +157,7 @@ func TestTheKeysOfASlotShareOneTransaction(t *testing.T) {
 	})
 }
 
-func TestASpellingThatIsTakenAwayFailsNoOp(t *testing.T) {
+func TestAVariantThatIsTakenAwayFailsNoOp(t *testing.T) {
 	t.Parallel()
 	rig.EachWay(t, func(t *testing.T, way rig.Way) {
 		cluster := rig.SharedReal(t)
@@ -175,7 +175,7 @@ func TestASpellingThatIsTakenAwayFailsNoOp(t *testing.T) {
 	})
 }
 
-func TestAFullNodeAnswersAlikeInEverySpelling(t *testing.T) {
+func TestAFullNodeAnswersAlikeInEveryVariant(t *testing.T) {
 	rig.EachWay(t, func(t *testing.T, way rig.Way) {
 		cluster := rig.SharedReal(t)
 		f := newFixture(t, way, cluster, nil)
@@ -307,7 +307,7 @@ func TestAScriptThatReturnsARefusalIsNotRunAgain(t *testing.T) {
 			require.Error(t, err)
 			require.Equal(t, fmt.Sprint(n+1), f.rdb.Get(t.Context(), "key").Val(), text)
 		}
-		assert.Equal(t, 5, total(f.cluster.CommandCount, "evalsha")-1, "all but the first two, and the probe")
+		assert.Equal(t, 6, total(f.cluster.CommandCount, "evalsha")-1, "all but the first, and the probe")
 	})
 }
 

@@ -1,4 +1,4 @@
-package redisbatch
+package wire
 
 import (
 	"encoding"
@@ -15,9 +15,12 @@ import (
 // checkArgs checks the key and args of a command. It returns the args as values of the basic
 // types or lists of strings, how many args they are on the wire, and about how many bytes.
 func checkArgs(key string, args []any) (_ []any, count, size int, err error) {
-	total, longest := int64(0), len(key)
+	var total int64
+	longest := len(key)
 	add := func(length int) {
-		count, total, longest = count+1, total+int64(resp.ArgSize(length)), max(longest, length)
+		count++
+		total += int64(resp.ArgSize(length))
+		longest = max(longest, length)
 	}
 	for _, arg := range args {
 		switch value := arg.(type) {
@@ -36,7 +39,7 @@ func checkArgs(key string, args []any) (_ []any, count, size int, err error) {
 				}
 				return checkArgs(key, args)
 			}
-			add(8) // bytes of a usual number
+			add(8) // A usual number has this many bytes.
 		}
 	}
 	switch {
@@ -63,7 +66,7 @@ func flatten(args []any) (flat []any, err error) {
 		flat = appendElements(flat, arg)
 		for j := start; j < len(flat); j++ {
 			if flat[j], err = toBasic(flat[j]); err != nil {
-				return nil, invalid(fmt.Sprintf("argument %d %v", i+1, err))
+				return nil, Invalid(fmt.Sprintf("argument %d %v", i+1, err))
 			}
 		}
 	}
@@ -112,7 +115,7 @@ func isBytes(v reflect.Value) bool {
 // toBasic converts one value. Its errors complete the words "argument n".
 func toBasic(arg any) (any, error) {
 	v := reflect.ValueOf(arg)
-	if arg == nil || v.Kind() == reflect.Pointer && v.IsNil() {
+	if arg == nil || (v.Kind() == reflect.Pointer && v.IsNil()) {
 		return nil, errors.New("holds nil")
 	}
 	switch value := arg.(type) {
@@ -124,10 +127,10 @@ func toBasic(arg any) (any, error) {
 		return nil, errors.New("holds a time.Duration: pass its Seconds or Milliseconds as an integer, whichever the command takes")
 	case encoding.BinaryMarshaler:
 		data, err := value.MarshalBinary()
-		if err != nil { // its text may quote the value
+		if err != nil { // Its text may quote the value.
 			return nil, fmt.Errorf("holds a %T whose MarshalBinary failed with a %T", arg, err)
 		}
-		return slices.Clone(data), nil // the next call may reuse a buffer
+		return slices.Clone(data), nil // The next call may reuse a buffer.
 	}
 	switch {
 	case isBasic(arg):
@@ -143,31 +146,49 @@ func toBasic(arg any) (any, error) {
 func appendArgs(request []byte, args []any) []byte {
 	var digits [32]byte
 	for _, arg := range args {
-		text := digits[:0]
 		switch value := arg.(type) {
 		case string:
 			request = resp.AppendArg(request, value)
-			continue
 		case []string:
 			for _, text := range value {
 				request = resp.AppendArg(request, text)
 			}
-			continue
-		case []byte:
-			text = value
-		case bool:
-			text = append(text, '0')
-			if value {
-				text[0] = '1'
-			}
-		case int, int8, int16, int32, int64:
-			text = strconv.AppendInt(text, reflect.ValueOf(arg).Int(), 10)
-		case float32, float64:
-			text = strconv.AppendFloat(text, reflect.ValueOf(arg).Float(), 'f', -1, 64)
 		default:
-			text = strconv.AppendUint(text, reflect.ValueOf(arg).Uint(), 10)
+			request = resp.AppendArg(request, format(digits[:0], arg))
 		}
-		request = resp.AppendArg(request, text)
 	}
 	return request
+}
+
+// argTexts returns args, which checkArgs has returned, as the server will see them.
+func argTexts(args []any) (texts []string) {
+	for _, arg := range args {
+		switch value := arg.(type) {
+		case string:
+			texts = append(texts, value)
+		case []string:
+			texts = append(texts, value...)
+		default:
+			texts = append(texts, string(format(nil, arg)))
+		}
+	}
+	return texts
+}
+
+// format returns the text of a basic value that is no string. It may use room for it.
+func format(room []byte, arg any) []byte {
+	switch value := arg.(type) {
+	case []byte:
+		return value
+	case bool:
+		if value {
+			return append(room, '1')
+		}
+		return append(room, '0')
+	case int, int8, int16, int32, int64:
+		return strconv.AppendInt(room, reflect.ValueOf(arg).Int(), 10)
+	case float32, float64:
+		return strconv.AppendFloat(room, reflect.ValueOf(arg).Float(), 'f', -1, 64)
+	}
+	return strconv.AppendUint(room, reflect.ValueOf(arg).Uint(), 10)
 }
