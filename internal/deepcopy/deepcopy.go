@@ -13,6 +13,8 @@ import (
 	"maps"
 	"reflect"
 	"time"
+
+	jsonv2 "github.com/go-json-experiment/json"
 )
 
 var timeType = reflect.TypeFor[time.Time]()
@@ -75,7 +77,7 @@ func (p *planner) planFor(t reflect.Type) *plan {
 	made := new(plan)
 	p.plans[t] = made
 	switch reflect.New(t).Interface().(type) {
-	case json.Unmarshaler, encoding.TextUnmarshaler:
+	case json.Unmarshaler, encoding.TextUnmarshaler, jsonv2.UnmarshalerFrom: // Go 1.27 calls the last too.
 		// A slice of flat elements, such as a json.RawMessage, has no room for surprises.
 		p.unknown = p.unknown || t.Kind() != reflect.Slice || !isFlat(t.Elem())
 	}

@@ -319,6 +319,16 @@ func TestAnEqualMethodDoesNotExcuseAFieldThatIsLeftOut(t *testing.T) {
 	refused(t, accounts{{ID: 1, notes: []string{"café"}}}, "field notes")
 	same(t, account{ID: 1, notes: []string{}})
 	same(t, decimal{big.NewInt(1), 2})
+	same(t, struct {
+		R *big.Rat
+		F *big.Float
+		P netip.Prefix
+		A netip.AddrPort
+	}{big.NewRat(4, 2), big.NewFloat(0.5), netip.MustParsePrefix("10.0.0.0/8"), netip.MustParseAddrPort("[::1%lo]:1")})
+	refused(t, struct {
+		time.Time
+		note string
+	}{time.Now(), "café"}, "field note")
 	same(t, struct{ time.Time }{time.Now().Truncate(time.Second)})
 }
 

@@ -93,11 +93,7 @@ func callEqual(v, back reflect.Value) (equal, known bool) {
 }
 
 func differInFields(s *shape, v, back reflect.Value) error {
-	fields := s.fields
-	if s.hidden != nil && !slices.ContainsFunc(s.hidden, hasManyForms) {
-		fields = slices.Concat(fields, s.hidden)
-	}
-	for _, f := range fields {
+	for _, f := range slices.Concat(s.fields, s.hidden) {
 		a, aErr := v.FieldByIndexErr(f.Index) // An error is a nil embedded pointer.
 		b, bErr := back.FieldByIndexErr(f.Index)
 		var err error
@@ -105,7 +101,10 @@ func differInFields(s *shape, v, back reflect.Value) error {
 		case aErr != nil || bErr != nil:
 			err = unless((aErr == nil) == (bErr == nil), errChanged)
 		case f.shape == nil:
-			err = unless(isEmpty(a) || !isEmpty(b), errLeftOut)
+			// A part of a time or of a number may become zero while the value stays,
+			// as the exponent of the decimal 1.0 does.
+			isPart := f.PkgPath == "time" || f.PkgPath == "math/big" || (a.CanInt() && slices.ContainsFunc(s.hidden, isBigNumber))
+			err = unless(isPart || isEmpty(a) || !isEmpty(b), errLeftOut)
 		default:
 			err = differ(f.shape, a, b)
 		}
@@ -116,10 +115,8 @@ func differInFields(s *shape, v, back reflect.Value) error {
 	return nil
 }
 
-// hasManyForms reports whether f is part of a time or of a big number. A part of those
-// may become zero while the value stays, as the exponent of the decimal 1.0 does.
-func hasManyForms(f field) bool {
-	return f.PkgPath == "time" || f.PkgPath == "math/big" || strings.HasPrefix(strings.TrimPrefix(f.Type.String(), "*"), "big.")
+func isBigNumber(f field) bool {
+	return strings.HasPrefix(strings.TrimPrefix(f.Type.String(), "*"), "big.")
 }
 
 func isEmpty(v reflect.Value) bool {
