@@ -16,9 +16,10 @@
 //
 // [Client.GetMany], [Client.PutMany] and [Client.DeleteMany] do one thing to many
 // keys. [Client.Do] takes any mix of [Op]: conditional writes such as
-// [PutIfAbsent], any other [Command], a [Script], or an [Eval] or [Atomic] on keys
-// of one slot. Each method returns one [Result] for each input, at the input's index,
-// even when it also returns an error. [Client.Scan] lists keys.
+// [PutIfAbsent], a [Command] that takes its key first, a [Script], or an [Eval] or
+// [Atomic] on keys of one slot. Each method returns one [Result] for each input, at the
+// input's index, even when it also returns an error. [Client.DoOne] is for a single op,
+// and [Client.Scan] lists keys.
 //
 // # Handling failures
 //

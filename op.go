@@ -89,7 +89,7 @@ func Increment(key string, by int64, ttl time.Duration) Op {
 	return Op{wire.Op{Kind: wire.Increment, Key: key, By: by, TTL: ttl}}
 }
 
-// Command is any command whose first argument is its key: OK with its Reply, or
+// Command is a command whose first argument is its key: OK with its Reply, or
 // NotFound if the reply is nil. name is in any letter case, and may hold a
 // subcommand, as in "MEMORY USAGE".
 //
