@@ -1,6 +1,7 @@
 package cache
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -27,6 +28,7 @@ type Cache[K comparable, V any] struct {
 	table     table[K, V]
 	refresher *refresher[K, V] // nil without RefreshAfter
 	local     *local[V]        // nil without Config.Local
+	reads     sync.Pool        // of *read[K, V]
 	closeOnce sync.Once
 }
 
@@ -79,14 +81,14 @@ func (c *Cache[K, V]) Close() error {
 
 // Get is [Cache.GetMany] for one key.
 func (c *Cache[K, V]) Get(ctx context.Context, key K) (v V, found bool, err error) {
-	return read[K, V]{c, ctx, c.loader}.one(key)
+	return request[K, V]{c, ctx, c.loader}.one(key)
 }
 
 // GetMany returns the values of keys, from Redis or else from Load. It always
 // returns what it has, also with an error. A key that is in neither the map nor
 // the error does not exist, or, without Load, is not cached.
 func (c *Cache[K, V]) GetMany(ctx context.Context, keys []K) (map[K]V, error) {
-	return read[K, V]{c, ctx, c.loader}.many(keys)
+	return request[K, V]{c, ctx, c.loader}.many(keys)
 }
 
 // GetOrLoad is [Cache.GetManyOrLoad] for one key.
@@ -94,7 +96,7 @@ func (c *Cache[K, V]) GetOrLoad(ctx context.Context, key K, load func(context.Co
 	if load == nil {
 		return v, false, errNoLoader
 	}
-	return read[K, V]{c, ctx, loader[K, V]{load: func(ctx context.Context, _ []K) (map[K]V, error) {
+	return request[K, V]{c, ctx, loader[K, V]{load: func(ctx context.Context, _ []K) (map[K]V, error) {
 		v, found, err := load(ctx)
 		if err != nil || !found {
 			return nil, RowErrors[K]{key: err}
@@ -113,7 +115,7 @@ func (c *Cache[K, V]) GetManyOrLoad(ctx context.Context, keys []K, load func(con
 	if load == nil {
 		return map[K]V{}, errNoLoader
 	}
-	return read[K, V]{c, ctx, loader[K, V]{load: load}}.many(keys)
+	return request[K, V]{c, ctx, loader[K, V]{load: load}}.many(keys)
 }
 
 // Put is [Cache.PutMany] for one key, with a TTL of its own, of which Jitter takes
@@ -132,25 +134,20 @@ func (c *Cache[K, V]) PutMany(ctx context.Context, values map[K]V) error {
 }
 
 func (c *Cache[K, V]) put(ctx context.Context, values map[K]V, ownTTL time.Duration) error {
-	items := itemsOf[K, V](slices.AppendSeq(make([]K, 0, len(values)), maps.Keys(values)), c.cfg.Key)
+	items := itemsOf[K, V](slices.Collect(maps.Keys(values)), c.cfg.Key, nil)
 	puts := newStep(len(items), true)
+	var sent []*item[K, V]
 	now := milli(time.Now())
 	for i := range items {
 		it := &items[i]
-		if it.err != nil {
-			continue
-		}
 		stored, ttl, err := c.encode(it.key, values[it.key], ownTTL, now)
-		if it.err = err; err == nil {
+		if it.err = cmp.Or(it.err, err); it.err == nil {
 			puts.add(it.name, redisbatch.Put(it.name, stored, ttl), len(stored))
+			sent = append(sent, it)
 		}
 	}
-	results := c.backlog.overwrite(ctx, puts, budgetUntil(deadlineOf(ctx)))
-	for i := range items {
-		if items[i].err == nil {
-			items[i].err = results[0].Err
-			results = results[1:]
-		}
+	for i, result := range c.backlog.overwrite(ctx, puts, budgetUntil(deadlineOf(ctx))) {
+		sent[i].err = result.Err
 	}
 	return errorsOf(items)
 }
@@ -165,7 +162,7 @@ func (c *Cache[K, V]) put(ctx context.Context, values map[K]V, ownTTL time.Durat
 // it until Close. Other processes may serve it until then. A Cache remembers up to
 // 100,000 such keys, and the error of any further one says that it was not remembered.
 func (c *Cache[K, V]) Invalidate(ctx context.Context, keys ...K) error {
-	items := itemsOf[K, V](keys, c.cfg.Key)
+	items := itemsOf[K, V](keys, c.cfg.Key, nil)
 	deletes := newStep(len(items), true)
 	for i := range items {
 		deletes.add(items[i].name, redisbatch.Delete(items[i].name), 0)
@@ -193,7 +190,7 @@ func (c *Cache[K, V]) Refresh(ctx context.Context, keys []K) error {
 	if c.life.closed() {
 		return errClosed
 	}
-	items := itemsOf[K, V](keys, c.cfg.Key)
+	items := itemsOf[K, V](keys, c.cfg.Key, nil)
 	for range 2 { // The second round is for keys whose lease went to a reload that stored nothing.
 		var misses []miss[K, V]
 		for i := range items {
@@ -202,7 +199,7 @@ func (c *Cache[K, V]) Refresh(ctx context.Context, keys []K) error {
 				misses = append(misses, miss[K, V]{item: it, state: stateRefresh})
 			}
 		}
-		runCall(read[K, V]{c, ctx, c.loader}, LoadRefresh, c.table.clock.Load(), misses)
+		runCall(request[K, V]{c, ctx, c.loader}, LoadRefresh, c.table.clock.Load(), misses)
 	}
 	return errorsOf(items)
 }

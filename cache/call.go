@@ -3,17 +3,18 @@ package cache
 import (
 	"cmp"
 	"context"
+	"slices"
 	"time"
 )
 
 // maxMerged is how many keys a merged load takes from further calls, without MaxLoadBatch.
 const maxMerged = 10_000
 
-// A call sees a read's misses through. Flights and polls post news of each miss to its
+// A call sees a request's misses through. Flights and polls post news of each miss to its
 // inbox. The call's goroutine decodes that, and has each miss that is still open start or
 // share a load, or join a poll. What the misses ask for in one round goes in one batch.
 type call[K comparable, V any] struct {
-	read[K, V]
+	request[K, V]
 	reason   LoadReason // LoadMiss or LoadRefresh
 	began    uint64     // by the table's clock
 	started  time.Time
@@ -40,9 +41,9 @@ type news[K comparable, V any] struct {
 }
 
 // runCall returns when each of misses has an answer or an error.
-func runCall[K comparable, V any](r read[K, V], reason LoadReason, began uint64, misses []miss[K, V]) {
+func runCall[K comparable, V any](r request[K, V], reason LoadReason, began uint64, misses []miss[K, V]) {
 	c := &call[K, V]{
-		read: r, reason: reason, began: began, started: time.Now(), deadline: deadlineOf(r.ctx),
+		request: r, reason: reason, began: began, started: time.Now(), deadline: deadlineOf(r.ctx),
 		life: r.life, open: len(misses), wake: make(chan struct{}, 1),
 		inbox: make([]news[K, V], 0, len(misses)), flights: map[*flight[K, V]]bool{},
 	}
@@ -79,8 +80,9 @@ func (c *call[K, V]) wait(misses []miss[K, V]) {
 	// This is long enough for a dead holder's lease to run out and another to load.
 	patience := time.NewTimer(min(time.Until(c.deadline)/2, 2*c.cfg.leaseTTL(0)))
 	defer patience.Stop()
+	var inbox []news[K, V]
 	for {
-		inbox := c.takeInbox()
+		inbox = c.swapInbox(inbox)
 		now := milli(time.Now())
 		var copies slab
 		for i, n := range inbox {
@@ -160,11 +162,11 @@ func (c *call[K, V]) join(misses []miss[K, V]) {
 	}
 }
 
-func (c *call[K, V]) takeInbox() []news[K, V] {
+func (c *call[K, V]) swapInbox(spare []news[K, V]) []news[K, V] {
 	c.table.mu.Lock()
 	defer c.table.mu.Unlock()
 	inbox := c.inbox
-	c.inbox = nil
+	c.inbox = slices.Grow(spare[:0], c.open)
 	for _, n := range inbox {
 		n.miss.woken = false
 	}
@@ -271,7 +273,7 @@ func (c *call[K, V]) board() {
 	merges := c.loader.merges && c.reason == LoadMiss && c.parent == nil
 	f := t.merging
 	if !merges || !f.hasRoom(cmp.Or(c.cfg.MaxLoadBatch, maxMerged)) {
-		f = newFlight(c.read, c.life, c.reason)
+		f = newFlight(c.request, c.life, c.reason)
 		if c.parent != nil {
 			f.depth = c.parent.depth + 1
 		}

@@ -54,12 +54,3 @@ func isJSON[V any](codec Codec[V]) bool {
 	}
 	return false
 }
-
-// isRaw reports whether codec has next to nothing to do.
-func isRaw[V any](codec Codec[V]) bool {
-	switch any(codec).(type) {
-	case Bytes, String:
-		return true
-	}
-	return false
-}

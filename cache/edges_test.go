@@ -525,3 +525,16 @@ func TestARowThatIsKeptDecodedIsWeighedAsSuch(t *testing.T) {
 		assert.Greater(t, c.local.get("1", time.Now()).weight, uint32(8000))
 	})
 }
+
+func TestLocalDoesNotServeAValueThatHasExpiredInsideALease(t *testing.T) {
+	eachLocal(t, func(t *testing.T, w *world) {
+		s, c := w.stall(), w.cache(withLocal, loading(nil))
+		reloading := w.cache(loading(s.load))
+		require.NoError(t, w.rdb.Set(t.Context(), "k", "old", time.Second).Err())
+		go func() { _ = reloading.Refresh(t.Context(), []string{"k"}) }()
+		<-s.reached
+		assert.Equal(t, "old", w.keep(c, "k")["k"])
+		time.Sleep(time.Second)
+		assert.Empty(t, w.get(c, "k"))
+	})
+}

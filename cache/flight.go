@@ -28,13 +28,13 @@ const maxClaims = 20
 // of its own and can outlive its callers, whose leaving must not strand the calls that
 // wait on its leases.
 type flight[K comparable, V any] struct {
-	read[K, V] // Its ctx is for trips to Redis, and cancel does not end it.
-	life       *lifetime
-	reason     LoadReason
-	depth      int // how many Loads it is nested in
-	token      token
-	workCtx    context.Context // for Load
-	cancel     context.CancelFunc
+	request[K, V] // Its ctx is for trips to Redis, and cancel does not end it.
+	life          *lifetime
+	reason        LoadReason
+	depth         int // how many Loads it is nested in
+	token         token
+	workCtx       context.Context // for Load
+	cancel        context.CancelFunc
 
 	// These are constant from phaseLeasing.
 	loads    []*load[K, V]
@@ -58,9 +58,9 @@ type flight[K comparable, V any] struct {
 type parentKey[K comparable, V any] struct{ cache *Cache[K, V] }
 
 // newFlight returns a flight with no keys, for the loader of r.
-func newFlight[K comparable, V any](r read[K, V], life *lifetime, reason LoadReason) *flight[K, V] {
+func newFlight[K comparable, V any](r request[K, V], life *lifetime, reason LoadReason) *flight[K, V] {
 	f := &flight[K, V]{
-		read: r, life: life, reason: reason,
+		request: r, life: life, reason: reason,
 		token: r.table.newToken(), earliest: never, stored: make(chan struct{}),
 	}
 	if r.loader.merges {

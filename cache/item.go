@@ -3,6 +3,7 @@ package cache
 import (
 	"hash/maphash"
 	"math/bits"
+	"slices"
 )
 
 // An item is one distinct key of a call, and what the call has for it so far.
@@ -12,10 +13,10 @@ type item[K comparable, V any] struct {
 	value V
 	err   error
 
-	repeats uint32 // how many more times the call names the key
-	done    bool   // it has its value, its absence or its error
-	found   bool   // it has a value
-	due     bool   // it is a hit that may need a reload
+	times uint64 // how often the call names the key
+	done  bool   // it has its value, its absence or its error
+	found bool   // it has a value
+	due   bool   // it is a hit that may need a reload
 }
 
 func (it *item[K, V]) finish(err error) {
@@ -26,9 +27,9 @@ func (it *item[K, V]) finish(err error) {
 var nameSeed = maphash.MakeSeed()
 
 // itemsOf returns an item for each distinct key. Keys that differ and have one name
-// are done, with an error.
-func itemsOf[K comparable, V any](keys []K, nameOf func(K) string) []item[K, V] {
-	items := make([]item[K, V], 0, len(keys))
+// are done, with an error. It reuses spare, which is empty and zeroed, and may be nil.
+func itemsOf[K comparable, V any](keys []K, nameOf func(K) string, spare []item[K, V]) []item[K, V] {
+	items := slices.Grow(spare, len(keys))
 	// This is a hash set of items by name, with linear probing. It holds an index plus one.
 	// A map would take as long as the rest of a hit in memory.
 	slots := make([]uint32, 2<<bits.Len(uint(len(keys))))
@@ -41,7 +42,7 @@ nextKey:
 		for ; slots[slot] != 0; slot = (slot + 1) & mask {
 			if other := &items[slots[slot]-1]; other.name == name {
 				if other.key == key {
-					other.repeats++
+					other.times++
 					continue nextKey
 				}
 				clash = other
@@ -52,6 +53,7 @@ nextKey:
 		it := &items[len(items)-1]
 		it.key = key
 		it.name = name
+		it.times = 1
 		if clash != nil {
 			clash.finish(errSameName)
 			it.finish(errSameName)

@@ -148,6 +148,9 @@ func (l *local[V]) keep(t *ticket, value []byte, results []redisbatch.Result) *l
 	if left != noExpiry && left <= life.Milliseconds() {
 		life = time.Duration(left) * time.Millisecond
 	}
+	if parsed.expires != 0 { // The key holds a lease, which outlives the answer in it.
+		life = min(life, time.UnixMilli(int64(parsed.expires)).Sub(t.began))
+	}
 	e := &localEntry[V]{watch: t.watch, expires: t.began.Add(life)}
 	size := len(value)
 	if l.copier != nil && parsed.kind == entryValue {

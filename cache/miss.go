@@ -1,6 +1,8 @@
 package cache
 
 import (
+	"time"
+
 	"github.com/redisbatch/redisbatch"
 )
 
@@ -61,9 +63,9 @@ type miss[K comparable, V any] struct {
 
 // observe sets the state from a read of the key. If that was an answer, the state
 // counts only if it does not decode.
-func (m *miss[K, V]) observe(result *redisbatch.Result, now unixMilli, noLeases bool) (answer bool) {
+func (m *miss[K, V]) observe(result *redisbatch.Result, noLeases bool) (answer bool) {
 	m.found = result.Value
-	e := parse(result.Value, now)
+	e := parse(result.Value, milli(time.Now()))
 	if e.kind == entryLease && e.token != m.token {
 		m.token = e.token
 		m.leases++

@@ -2,52 +2,42 @@ package cache
 
 import (
 	"runtime"
-	"sync"
 	"sync/atomic"
 
 	"github.com/redisbatch/redisbatch/internal/callback"
 )
 
-// inParallel calls work for ranges that make up [0, n), on at most so many cores.
-// The calling goroutine takes part, so it does not wait for a helper to get a core.
-// If work panics or exits on a helper, inParallel panics with that error.
-func inParallel(n, cores int, work func(from, to int)) {
-	if cores = min(cores, n); cores > 1 {
-		cores = min(cores, runtime.GOMAXPROCS(0))
-	}
-	if cores <= 1 {
-		work(0, n)
+// rangesPerCore lets a core that starts late, or is interrupted, take less of the work.
+const rangesPerCore = 16
+
+// inParallel calls work for ranges that make up [0, n), on at most so many cores, one of
+// which is the caller's. If work panics or exits on another, inParallel panics with that.
+// work takes its receiver as an argument, so that one core allocates nothing.
+func inParallel[T any](n, cores int, on T, work func(on T, from, to int)) {
+	if min(cores, n) <= 1 {
+		work(on, 0, n)
 		return
 	}
-	const rangesPerCore = 16
-	size := max(n/cores/rangesPerCore, 1)
+	helpers := min(cores, n, runtime.GOMAXPROCS(0)) - 1
+	size := n/(helpers+1)/rangesPerCore + 1
 	var taken atomic.Int64
-	var crash atomic.Pointer[error]
-	var ranges sync.WaitGroup
-	ranges.Add((n + size - 1) / size)
-	drain := func() {
+	drain := func() error {
 		for {
-			from := int(taken.Add(int64(size))) - size
-			if from >= n {
-				return
-			}
-			callback.Run(func() error {
-				work(from, min(from+size, n))
+			to := int(taken.Add(int64(size)))
+			if to-size >= n {
 				return nil
-			}, func(err error) {
-				if err != nil {
-					crash.Store(new(err))
-				}
-				ranges.Done()
-			})
+			}
+			work(on, to-size, min(to, n))
 		}
 	}
-	for range cores - 1 {
-		go drain()
+	crashes := make(chan error, helpers)
+	for range helpers {
+		go callback.Run(drain, func(err error) { crashes <- err })
 	}
-	drain()
-	ranges.Wait()
-	if err := crash.Load(); err != nil {
-		panic(*err)
+	_ = drain()
+	for range helpers {
+		if err := <-crashes; err != nil {
+			panic(err)
+		}
 	}
 }

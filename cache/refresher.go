@@ -93,7 +93,7 @@ func (r *refresher[K, V]) backOff(answer []byte, now time.Time) []byte {
 
 // add queues those of items that by has found due. One that finds no room is added
 // again by its next hit.
-func (r *refresher[K, V]) add(by read[K, V], items []item[K, V]) {
+func (r *refresher[K, V]) add(by request[K, V], items []item[K, V]) {
 	if !slices.ContainsFunc(items, func(it item[K, V]) bool { return it.due }) {
 		return
 	}
