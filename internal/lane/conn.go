@@ -325,8 +325,11 @@ func (c *conn) read(pause time.Time) int {
 	return n
 }
 
-// receive reads and decodes. It runs without Node.mu.
+// receive reads and decodes. It runs without Node.mu. A large value is read straight into place.
 func (c *conn) receive(socket Conn, buffer []byte, pause time.Time) (int, error) {
+	if room := c.decoder.Room(); len(room) >= bufferSize/2 { // Only the reader changes the decoder.
+		buffer = room
+	}
 	n, err := socket.Read(buffer, pause)
 	if n > 0 {
 		if _, malformed := c.decode(buffer[:n]); malformed != nil {
