@@ -178,10 +178,15 @@ func (c *call[K, V]) advance(inbox []news[K, V]) {
 	c.table.mu.Lock()
 	defer c.table.mu.Unlock()
 	for _, n := range inbox {
-		if n.miss.done {
-			n.miss.leave()
-		} else if !n.miss.woken { // Otherwise it has later news, which may be its answer.
-			n.miss.advance()
+		m := n.miss
+		if n.load != nil && n.load.exists { // If m is not done, the codec could not carry the row to it.
+			m.alone = true
+			m.state = stateBypass
+		}
+		if m.done {
+			m.leave()
+		} else if !m.woken { // Otherwise it has later news, which may be its answer.
+			m.advance()
 		}
 	}
 	c.table.dispatch()

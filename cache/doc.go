@@ -42,7 +42,8 @@
 //  6. Whether Load is slow or Redis is down, full or slow, a Cache has at most
 //     two loads of a key under way. A load without a lease is shared only by
 //     calls that began before it did. A Load that has run past LoadTimeout does
-//     not count, nor does one that is itself waiting for the Cache.
+//     not count, nor does one that is itself waiting for the Cache. If a row can be
+//     neither encoded nor copied, each caller loads its own.
 //  7. Nobody waits for a lease that no value will replace: one whose value could
 //     not be stored, or one that the waiter's own Load holds.
 //  8. A reload never removes the cached value. Readers keep hitting during

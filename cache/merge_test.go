@@ -401,3 +401,23 @@ func TestAMergedLoadCanReadFromItsOwnCache(t *testing.T) {
 		}), 100*time.Millisecond)
 	})
 }
+
+func TestCallersDoNotWaitInTurnForARowThatCannotBeShared(t *testing.T) {
+	eachStyle(t, func(t *testing.T, w *world) {
+		const query = 20 * time.Millisecond
+		c := newCache(w, w.client(), Config[string, []string]{
+			Key: strings.Clone, TTL: time.Hour, MaxConcurrentLoads: 100,
+			Load: func(context.Context, []string) (map[string][]string, error) {
+				time.Sleep(query)
+				return map[string][]string{"k": {"caf\xe9"}}, nil
+			},
+		})
+		took := openLoop(100, 5*time.Millisecond, func(int) bool {
+			values, err := getMany(t.Context(), c, []string{"k"})
+			defer clear(values["k"])
+			return err == nil && slices.Equal(values["k"], []string{"caf\xe9"})
+		})
+		assert.EqualValues(t, 1, share(took))
+		assert.LessOrEqual(t, slices.Max(took), 3*query)
+	})
+}

@@ -57,6 +57,7 @@ type miss[K comparable, V any] struct {
 
 	polling     bool
 	woken       bool // the call's inbox has news of it
+	alone       bool // rows of its key cannot be shared, so it loads its own at once
 	retriedOnce bool // a load that it shared has failed
 	counted     bool // in Stats.Waits
 }
@@ -129,7 +130,7 @@ func (m *miss[K, V]) accepts(l *load[K, V]) bool {
 	switch {
 	case m.own == l:
 		return true
-	case m.own != nil && !m.call.impatient, m.state == stateRefresh && f.reason != LoadRefresh:
+	case m.alone, m.own != nil && !m.call.impatient, m.state == stateRefresh && f.reason != LoadRefresh:
 		return false
 	}
 	return f.phase.Load() < phaseLoading || f.began > m.call.began || (l.leased && m.token == f.token)
@@ -185,7 +186,7 @@ func (m *miss[K, V]) advance() {
 		m.state = stateFree // This is promise 7.
 	}
 
-	mayStart := m.own == nil && running < maxLoadsOfKey
+	mayStart := m.own == nil && (running < maxLoadsOfKey || m.alone)
 	switch m.state {
 	case stateLeased, stateOutdated:
 		if !filling {
