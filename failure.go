@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/redisbatch/redisbatch/internal/dialect"
 	"github.com/redisbatch/redisbatch/internal/errorreply"
 	"github.com/redisbatch/redisbatch/internal/lane"
 	"github.com/redisbatch/redisbatch/internal/plan"
@@ -129,7 +128,7 @@ func (c *call) classifyRefusal(k *chunk, i int, r refusal) *failure {
 		table.RefreshSoon()
 	}
 	switch {
-	case r.as&^dialect.Transaction != 0 && !reply.ByScript && k.Node.Dialect.Refused(r.as, reply.Text):
+	case r.as != 0 && !reply.ByScript && k.Node.Dialect.Refused(r.as, reply.Text):
 		f.remedy = useEval
 	case !r.notRun && !r.traits.NoEffect(reply):
 		f.remedy = inDoubt

@@ -54,7 +54,7 @@ func IsRedirect(reply string) bool { return Code(reply) == "MOVED" || Code(reply
 // script has read, and costs the same whatever was sent. The known words are:
 //
 //   - those of source, the script that was run;
-//   - outside quotes, those that servers and Lua use, and the number of a script's line;
+//   - outside quotes, those that servers and Lua use, and the number of a line or an argument;
 //   - in a server's own reply, its code, the name of a command or a user, and a redirect's address.
 func (r Reply) Redact(source string) string {
 	if !r.ByScript && redirect.MatchString(r.Text) {
@@ -77,7 +77,7 @@ func (r Reply) Redact(source string) string {
 		isCode := first && gap == "" && (rest == "" || rest[0] == ' ') && strings.TrimFunc(word, unicode.IsUpper) == ""
 		known := word == "" || name || hasWord(source, word) ||
 			(quoted && quotedWords[word]) || (!quoted && serverWords[strings.ToLower(word)]) ||
-			(previous == "user_script" && len(word) < 6 && strings.TrimFunc(word, unicode.IsDigit) == "") ||
+			((previous == "user_script" || (previous == "argument" && gap == " #")) && len(word) < 6 && strings.TrimFunc(word, unicode.IsDigit) == "") ||
 			(!r.ByScript && (previous == "User" || isCode))
 		if len(strings.Trim(gap, " "+quotes)) > maxPunctuation && !strings.Contains(source, gap) {
 			gap = " " + mask + " "

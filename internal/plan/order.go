@@ -81,8 +81,8 @@ var keySeed = maphash.MakeSeed()
 // LinkAcrossKeys is [Link] for a batch in which some op has several keys, and so joins their
 // sequences into one. It finds them as the sets of a union-find, whose roots are their last ops.
 //
-// On a cluster, keys meet only within a slot. So an argument of a Command that merely
-// looks like a key of another slot links nothing.
+// On a cluster, keys meet only within a slot. A Command with keys in several slots is left
+// for the server to refuse, and must not tie their nodes together.
 func LinkAcrossKeys(ctx context.Context, b *Batch, op func(i int) *wire.Op, cluster bool) {
 	type slotKey struct {
 		slot uint16

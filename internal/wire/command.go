@@ -3,6 +3,7 @@ package wire
 import (
 	"bytes"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/redisbatch/redisbatch/internal/resp"
@@ -31,11 +32,13 @@ func NewCommand(name, key string, args []any) Op {
 	if string(first) == "ts.read" && slices.ContainsFunc(argTexts(args), func(arg string) bool { return strings.EqualFold(arg, "block") }) {
 		return op.refused(Invalid("TS.READ with BLOCK " + canBlock))
 	}
-	if class.moreKeys && count > 0 {
-		op.extra = &extra{moreKeys: argTexts(args)}
-		if op.Kind == ReadCommand { // A replica would take one key that has migrated for a missing one.
-			op.Kind = PrimaryCommand
+	if class.keys != 0 {
+		if more := class.keys.among(argTexts(args)); len(more) > 0 {
+			op.extra = &extra{moreKeys: more}
 		}
+	}
+	if op.Kind == ReadCommand && op.extra != nil { // A replica would take one key that has migrated for a missing one.
+		op.Kind = PrimaryCommand
 	}
 	request := resp.AppendArg(resp.AppendArray(make([]byte, 0, size+len(lower)+10*words), 1+words+count), first)
 	if words == 2 {
@@ -72,14 +75,42 @@ func appendName(to []byte, name string) (_ []byte, words int) {
 }
 
 type commandClass struct {
-	kind     Kind
-	moreKeys bool // any of its arguments may be a key
+	kind Kind
+	keys keySpec
+}
+
+// A keySpec says which arguments of a command are keys, beside its first key. 0 is none.
+type keySpec uint8
+
+const (
+	allArgs keySpec = iota + 1
+	nextArg
+	everyOtherArg
+	countedArgs
+	afterStore
+)
+
+// among returns the keys among args, which follow the first key.
+func (s keySpec) among(args []string) (keys []string) {
+	for i, arg := range args {
+		isKey := s == allArgs || (s == nextArg && i == 0) || (s == everyOtherArg && i%2 == 1)
+		if s == countedArgs && i > 0 {
+			count, _ := strconv.Atoi(args[0])
+			isKey = i <= count
+		} else if s == afterStore && i > 0 {
+			isKey = strings.EqualFold(args[i-1], "store") || strings.EqualFold(args[i-1], "storedist")
+		}
+		if isKey {
+			keys = append(keys, arg)
+		}
+	}
+	return keys
 }
 
 // knownCommands has the commands that only read, those that take several keys, and the
 // subcommands that take a key. Some reads stay on the primary: a cursor means something only
-// to the node that gave it, and TOUCH is meant to keep the primary from evicting a key. A
-// test compares this and refusedCommands with each server's own COMMAND output.
+// to the node that gave it, SORT_RO's patterns read further keys, and TOUCH is meant to keep the
+// primary from evicting a key. A test compares this and refusedCommands with each server's own COMMAND output.
 var knownCommands = byName(map[commandClass]string{
 	{kind: ReadCommand}: `bitcount, bitfield_ro, bitpos, digest, dump, expiretime, geodist, geohash, geopos, georadius_ro,
 		georadiusbymember_ro, geosearch, get, getbit, getrange, hexists, hexpiretime, hget, hgetall, hkeys, hlen, hmget,
@@ -90,14 +121,17 @@ var knownCommands = byName(map[commandClass]string{
 		zrangebylex, zrangebyscore, zrank, zrevrange, zrevrangebylex, zrevrangebyscore, zrevrank, zscore,
 		arcount, arget, argetrange, argrep, arinfo, arlastitems, arlen, armget, arnext, arop, arscan,
 		vcard, vdim, vemb, vgetattr, vinfo, vismember, vlinks, vrandmember, vrange, vsim`,
-	{kind: PrimaryCommand}: `clusterscan, hscan, sscan, zscan`,
+	{kind: PrimaryCommand}: `clusterscan, hscan, sort_ro, sscan, zscan`,
 	{kind: WriteCommand}:   `xgroup create, xgroup createconsumer, xgroup delconsumer, xgroup destroy, xgroup setid`,
 
-	{kind: ReadCommand, moreKeys: true}:    `exists, lcs, mget, pfcount, sdiff, sinter, sort_ro, sunion`,
-	{kind: PrimaryCommand, moreKeys: true}: `touch`,
-	{kind: WriteCommand, moreKeys: true}: `copy, del, georadius, georadiusbymember, geosearchstore, lmove, lmovem, mset, msetnx,
-		pfmerge, rename, renamenx, rpoplpush, sdiffstore, sinterstore, smove, sort, sunionstore, unlink, zdiffstore,
-		zinterstore, zrangestore, zunionstore`,
+	{ReadCommand, allArgs}:        `exists, mget, pfcount, sdiff, sinter, sunion`,
+	{ReadCommand, nextArg}:        `lcs`,
+	{PrimaryCommand, allArgs}:     `touch`,
+	{WriteCommand, allArgs}:       `del, pfmerge, sdiffstore, sinterstore, sunionstore, unlink`,
+	{WriteCommand, nextArg}:       `copy, geosearchstore, lmove, lmovem, rename, renamenx, rpoplpush, smove, zrangestore`,
+	{WriteCommand, everyOtherArg}: `mset, msetnx`,
+	{WriteCommand, countedArgs}:   `zdiffstore, zinterstore, zunionstore`,
+	{WriteCommand, afterStore}:    `georadius, georadiusbymember, sort`,
 })
 
 const canBlock = "can block, which would hold up a shared connection"

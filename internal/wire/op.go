@@ -87,11 +87,10 @@ func (op *Op) CheckSlots() error {
 	return op.extra.notOneSlot
 }
 
-// HasMoreKeys reports whether op may touch a key beside its first.
+// HasMoreKeys reports whether op has a key beside its first.
 func (op *Op) HasMoreKeys() bool { return op.extra != nil && op.extra.moreKeys != nil }
 
-// Keys yields every key of op, and may repeat one. For a Command that takes several
-// keys, it yields every argument.
+// Keys yields every key of op, and may repeat one.
 func (op *Op) Keys(yield func(string) bool) {
 	if yield(op.Key) && op.extra != nil {
 		slices.Values(op.extra.moreKeys)(yield)

@@ -3,6 +3,7 @@ package wire
 import (
 	"bytes"
 	"math"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -39,6 +40,17 @@ func TestEveryKindCanBeSentAndDecoded(t *testing.T) {
 func TestTTLsRoundUpToMilliseconds(t *testing.T) {
 	for ttl, want := range map[time.Duration]int64{1: 1, time.Millisecond: 1, time.Millisecond + 1: 2, math.MaxInt64: 9223372036855} {
 		assert.Equal(t, resp.AppendInt(nil, want), appendTTL(nil, ttl))
+	}
+}
+
+func TestACommandKnowsEachOfItsKeys(t *testing.T) {
+	for command, want := range map[string]string{
+		"DEL a b c": "a b c", "LMOVE a b LEFT RIGHT": "a b", "MSET a 1 b 2": "a b", "ZUNIONSTORE a 2 b c WEIGHTS 1 2": "a b c",
+		"SORT a LIMIT 0 1": "a", "GEORADIUS a 1 2 3 km storedist b": "a b", "HSET a b c": "a", "ZDIFFSTORE a x b": "a",
+	} {
+		words := strings.Fields(command)
+		op := NewCommand(words[0], words[1], []any{words[2:]})
+		assert.Equal(t, strings.Fields(want), slices.Collect(op.Keys), command)
 	}
 }
 

@@ -32,9 +32,10 @@ func TestACommandOnSeveralKeysKeepsItsPlaceAmongTheirOps(t *testing.T) {
 		for _, perPipeline := range []int{1, 1024} {
 			check(t, newFixture(t, way, cluster, &redisbatch.Options{MaxKeysPerPipeline: perPipeline}), "{t}live")
 		}
-		// A value that looks like a key of another slot is not one.
+		// The server refuses keys of several slots, and their other ops do not notice.
 		f := newFixture(t, way, cluster, nil)
-		requireAll(t, redisbatch.OK, f.do(put("b", "1"), redisbatch.Command("MSET", "a", "b"), put("b", "2")))
+		results, _ := f.Do(t.Context(), []redisbatch.Op{put("b", "1"), redisbatch.Command("MSET", "a", 1, "b", 1), put("b", "2")})
+		assert.Equal(t, []redisbatch.Status{redisbatch.OK, redisbatch.Failed, redisbatch.OK}, statuses(results))
 		assert.Zero(t, total(cluster.ErrorCount, "MOVED"))
 	})
 	rig.EachWay(t, func(t *testing.T, way rig.Way) {
