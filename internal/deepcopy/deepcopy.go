@@ -193,5 +193,5 @@ func size(v reflect.Value) (n int) {
 	return n
 }
 
-// allocated returns about what the allocator takes for n bytes.
-func allocated(n int) int { return (n + n/8 + 7) &^ 7 }
+// allocated returns about what n bytes keep alive. The smallest share blocks of 16.
+func allocated(n int) int { return (n + n/8 + 15) &^ 15 }

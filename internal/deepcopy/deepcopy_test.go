@@ -155,7 +155,7 @@ func TestSizeIsCloseToTheHeapThatAValueTakes(t *testing.T) {
 		}
 		taken := float64(liveHeap()-before) / float64(len(values))
 		ratio := float64(c.Size(&values[0])) / taken
-		assert.True(t, ratio > 0.95 && ratio < 2.2, "Size is %.2f of the heap for %s", ratio, data)
+		assert.True(t, ratio > 0.95 && ratio < 2.2, "Size is %.2f of the heap for %.60s", ratio, data)
 	}
 	assert.Zero(t, c.Size(&row{When: time.Now()}))
 }
