@@ -3,8 +3,8 @@ package otelbatch
 import (
 	"context"
 	"errors"
+	"slices"
 
-	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/metric"
 
 	"github.com/redisbatch/redisbatch"
@@ -34,15 +34,18 @@ func newMetrics(meter metric.Meter) (m metrics, err error) {
 	return m, errors.Join(errs[:]...)
 }
 
-func (m *metrics) record(ctx context.Context, attributes []attribute.KeyValue, c *call, info redisbatch.CallEndInfo) {
-	operation := metric.WithAttributes(attributes...)
-	m.duration.Record(ctx, info.Duration.Seconds(), operation, metric.WithAttributes(c.namespace...), metric.WithAttributes(errorAttributes(info.Err)...))
-	m.size.Record(ctx, int64(info.Items), operation)
-	for _, status := range byStatus(info.Statuses) {
+func (m *metrics) record(ctx context.Context, c *call, info redisbatch.CallEndInfo) {
+	duration := c.labels.duration
+	if info.Err != nil {
+		duration = append(slices.Clip(duration), metric.WithAttributes(errorAttributes(info.Err)...))
+	}
+	m.duration.Record(ctx, info.Duration.Seconds(), duration...)
+	m.size.Record(ctx, int64(info.Items), c.labels.size...)
+	for i, status := range byStatus(info.Statuses) {
 		if status.count > 0 {
-			m.items.Add(ctx, int64(status.count), operation, metric.WithAttributes(attribute.String("redisbatch.status", status.name)))
+			m.items.Add(ctx, int64(status.count), c.labels.items[i]...)
 		}
 	}
-	m.retries.Add(ctx, int64(c.retries), operation)
-	m.redirects.Add(ctx, int64(c.redirects), operation)
+	m.retries.Add(ctx, int64(c.retries), c.labels.counter...)
+	m.redirects.Add(ctx, int64(c.redirects), c.labels.counter...)
 }

@@ -61,6 +61,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 
 	"go.opentelemetry.io/otel"
 	"go.opentelemetry.io/otel/attribute"
@@ -114,26 +115,40 @@ type reporter struct {
 	tracer  trace.Tracer
 	metrics metrics
 	common  []attribute.KeyValue
+
+	labels sync.Map // It has *labels by labelKey, for the few methods and databases.
 }
 
 // A call is what its hooks share. They all run on one goroutine.
 type call struct {
 	span                         trace.Span
-	namespace                    []attribute.KeyValue // empty until a node has been asked
+	labels                       *labels
 	commands, redirects, retries int
 }
 
 // callKey differs between reporters, so that the hooks of two can be combined.
 type callKey struct{ *reporter }
 
+func (r *reporter) labelsFor(key labelKey) *labels {
+	known, ok := r.labels.Load(key)
+	if !ok {
+		known, _ = r.labels.LoadOrStore(key, newLabels(key, r.operation(key.method)))
+	}
+	return known.(*labels)
+}
+
 func (r *reporter) operation(name string, more ...attribute.KeyValue) []attribute.KeyValue {
 	return slices.Concat(r.common, []attribute.KeyValue{semconv.DBOperationName(name)}, more)
 }
 
 func (r *reporter) callStart(ctx context.Context, info redisbatch.CallStartInfo) context.Context {
-	ctx, span := r.tracer.Start(ctx, info.Method, trace.WithSpanKind(trace.SpanKindClient),
-		trace.WithAttributes(r.operation(info.Method, batchSize(info.Items)...)...))
-	return context.WithValue(ctx, callKey{r}, &call{span: span})
+	labels := r.labelsFor(labelKey{info.Method, noDB})
+	options := labels.span
+	if size := batchSize(info.Items); size != nil {
+		options = append(slices.Clip(options), trace.WithAttributes(size...))
+	}
+	ctx, span := r.tracer.Start(ctx, info.Method, options...)
+	return context.WithValue(ctx, callKey{r}, &call{span: span, labels: labels})
 }
 
 func (r *reporter) exchange(ctx context.Context, info redisbatch.ExchangeInfo) {
@@ -141,8 +156,8 @@ func (r *reporter) exchange(ctx context.Context, info redisbatch.ExchangeInfo) {
 	if !ok {
 		return
 	}
-	if c.namespace == nil {
-		c.namespace = []attribute.KeyValue{semconv.DBNamespace(strconv.Itoa(info.DB))}
+	if c.labels.db == noDB {
+		c.labels = r.labelsFor(labelKey{c.labels.method, info.DB})
 	}
 	c.commands += info.Commands
 	c.redirects += info.Redirects
@@ -152,7 +167,7 @@ func (r *reporter) exchange(ctx context.Context, info redisbatch.ExchangeInfo) {
 	}
 	name := strings.TrimSpace("PIPELINE " + info.Command)
 	_, span := r.tracer.Start(ctx, name, trace.WithSpanKind(trace.SpanKindClient), trace.WithTimestamp(info.Start),
-		trace.WithAttributes(r.operation(name, slices.Concat(c.namespace, batchSize(info.Commands), endpoints(info))...)...))
+		trace.WithAttributes(r.operation(name, slices.Concat(c.labels.namespace, batchSize(info.Commands), endpoints(info))...)...))
 	span.SetAttributes(counts(info.Items, info.Commands, info.Redirects, info.Retries, info.Statuses)...)
 	span.SetAttributes(
 		attribute.Int("redisbatch.attempt", info.Attempt),
@@ -170,11 +185,11 @@ func (r *reporter) callEnd(ctx context.Context, info redisbatch.CallEndInfo) {
 	}
 	if c.span.IsRecording() {
 		c.span.SetAttributes(counts(info.Items, c.commands, c.redirects, c.retries, info.Statuses)...)
-		c.span.SetAttributes(c.namespace...)
+		c.span.SetAttributes(c.labels.namespace...)
 		markError(c.span, info.Err)
 	}
 	c.span.End()
-	r.metrics.record(ctx, r.operation(info.Method), c, info)
+	r.metrics.record(ctx, c, info)
 }
 
 // batchSize leaves out a size of 1, which by the conventions is not a batch.
@@ -218,8 +233,8 @@ type statusCount struct {
 	count int
 }
 
-func byStatus(s redisbatch.StatusCounts) []statusCount {
-	return []statusCount{{"ok", s.OK}, {"not_found", s.NotFound}, {"conflict", s.Conflict}, {"failed", s.Failed}, {"unknown", s.Unknown}}
+func byStatus(s redisbatch.StatusCounts) [5]statusCount {
+	return [5]statusCount{{"ok", s.OK}, {"not_found", s.NotFound}, {"conflict", s.Conflict}, {"failed", s.Failed}, {"unknown", s.Unknown}}
 }
 
 func counts(items, commands, redirects, retries int, statuses redisbatch.StatusCounts) []attribute.KeyValue {

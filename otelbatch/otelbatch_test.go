@@ -7,6 +7,7 @@ import (
 	"io"
 	"net"
 	"net/netip"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -324,4 +325,38 @@ func TestOnlyAnErrorCodeBecomesAnErrorType(t *testing.T) {
 		call, _ := o.lastCall()
 		assert.Equal(t, want, [2]string{valueOf(call.Attributes, "error.type").AsString(), valueOf(call.Attributes, "db.response.status_code").AsString()})
 	}
+}
+
+func TestNothingThatAScriptHasReadReachesASpanOrAMetric(t *testing.T) {
+	rig.EachStill(t, func(t *testing.T, cluster rig.Cluster) {
+		o := observe(t, cluster, sdktrace.AlwaysSample())
+		for _, stored := range []string{"SWORDFISH", "SWORDFISH is the word", "my swordfish"} {
+			require.NoError(t, o.DoOne(t.Context(), redisbatch.Put("key", []byte(stored), 0)).Err)
+			for _, script := range []string{
+				"return redis.error_reply(redis.call('GET', KEYS[1]))",
+				"return redis.error_reply('ERR no ' .. redis.call('GET', KEYS[1]))",
+				"error(redis.call('GET', KEYS[1]))",
+				"return redis.call(redis.call('GET', KEYS[1]))",
+			} {
+				o.spans.Reset()
+				require.Error(t, o.DoOne(t.Context(), redisbatch.Script(script, "key")).Err)
+				call, _ := o.lastCall()
+				assert.Equal(t, sdktrace.Status{Code: codes.Error, Description: valueOf(call.Attributes, "error.type").AsString()}, call.Status)
+				assert.Regexp(t, "^[A-Z_]+$", call.Status.Description)
+				recorded := fmt.Sprintf("%+v %v", o.spans.GetSpans(), o.collect(t, "error.type", "db.response.status_code"))
+				assert.False(t, strings.Contains(strings.ToUpper(recorded), "SWORDFISH"), "%q by %s", stored, script)
+			}
+		}
+	})
+}
+
+func TestAnUnsampledCallMakesFewAllocations(t *testing.T) {
+	_, opts := newObserved(sdktrace.NeverSample())
+	hooks, err := Hooks(opts)
+	require.NoError(t, err)
+	assert.LessOrEqual(t, testing.AllocsPerRun(100, func() {
+		ctx := hooks.CallStart(t.Context(), redisbatch.CallStartInfo{Method: "DoOne", Items: 1})
+		hooks.Exchange(ctx, redisbatch.ExchangeInfo{Items: 1, Commands: 1})
+		hooks.CallEnd(ctx, redisbatch.CallEndInfo{Method: "DoOne", Items: 1, Statuses: redisbatch.StatusCounts{OK: 1}})
+	}), 10.0)
 }

@@ -126,25 +126,25 @@ func (n *nodes) exchange(ctx context.Context, addr string, commands [][]string) 
 	if err != nil {
 		return nil, err
 	}
-	if err := n.firstError(addr, replies); err != nil || !inTransaction {
+	if err := firstError(addr, replies); err != nil || !inTransaction {
 		return replies, err
 	}
 	replies = append(replies[:1:1], resp.Elements(replies[len(replies)-1])...)
 	if len(replies) != 1+len(commands) {
 		return nil, &topology.Error{Addr: addr, Err: resp.ErrProtocol}
 	}
-	return replies, n.firstError(addr, replies)
+	return replies, firstError(addr, replies)
 }
 
-// firstError returns the first error reply, without the pattern, which may be a key. The
-// first reply is INFO's: a server may lack that command, but must not forbid it.
-func (n *nodes) firstError(addr string, replies [][]resp.Value) error {
+// firstError returns the first error reply. The first reply is INFO's: a server may
+// lack that command, but must not forbid it.
+func firstError(addr string, replies [][]resp.Value) error {
 	for i, reply := range replies {
 		if reply[0].Kind != resp.Error {
 			continue
 		}
 		if text := string(reply[0].Data); i > 0 || errorreply.Code(text) == "NOPERM" || errorreply.Transient(text) {
-			return &topology.Error{Addr: addr, Err: errorreply.New(text, n.Match)}
+			return &topology.Error{Addr: addr, Err: errorreply.New(text)}
 		}
 	}
 	return nil
