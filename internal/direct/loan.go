@@ -120,10 +120,11 @@ func (l *loan) through(client *redis.Client) roundTrip {
 			}
 			values = append(values, reply...)
 		}
-		if err := selected.Err(); err != nil {
-			return nil, fmt.Errorf("database: %w: the server must have it, as most clusters have only 0, and the user needs +select", errorreply.Scrub(err))
+		replies := topology.Split(values)
+		if mode, _ := topology.ParseHello(replies[0]); selected.Err() != nil && mode != "sentinel" { // That is the worse mistake.
+			return nil, fmt.Errorf("database: %w: most clusters have only database 0, and any other needs +select", errorreply.Scrub(selected.Err()))
 		}
-		return topology.Split(values), nil
+		return replies, nil
 	}
 }
 

@@ -36,8 +36,7 @@ type candidate struct {
 //
 //   - Most of those who answer decide, and a tie decides nothing.
 //   - A lone voice can move slots only to members, unless it is a member's own.
-//   - An older epoch counts only when most of all the voters tell it.
-//   - Another deployment gets no votes. It can only be a successor.
+//   - Another deployment, or an older epoch, gets no votes. It can only be a successor.
 type ballot struct {
 	members   *membership
 	confirmed bool // two nodes have once agreed on a layout of the members' cluster
@@ -60,12 +59,9 @@ func (b *ballot) first() bool { return len(b.members.byAddr) == 0 }
 // the forgotten one, and others may outvote it.
 func (b *ballot) votes(c *candidate) int {
 	counts := c.byMembers > 0 || c.known || b.first() || (b.alive && !b.confirmed)
-	if voters := c.Layout.Voters; voters > 0 && !b.first() && c.shape != b.members.shape {
-		if c.Layout.Epoch < b.members.epoch {
-			counts = 2*c.bySeeds > max(len(b.seeds), voters) && b.find(b.keepsShape) == nil
-		} else {
-			counts = c.told > 1 || b.ofMostSeeds(c) || (c.known && c.Layout.Epoch > b.members.epoch)
-		}
+	if c.Layout.Voters > 0 && !b.first() && c.shape != b.members.shape {
+		epoch := c.Layout.Epoch
+		counts = (epoch > b.members.epoch && c.known) || (epoch >= b.members.epoch && (c.told > 1 || b.ofMostSeeds(c)))
 	}
 	if c.ours && counts {
 		return c.told
@@ -151,7 +147,7 @@ func (b *ballot) winner(pending int, thorough bool) *candidate {
 		if lead > pending {
 			return c
 		}
-	case lead >= margin, !thorough && len(b.candidates) == 1 && b.keepsShape(c):
+	case lead >= margin, !thorough && len(b.candidates) == 1 && c.shape == b.members.shape:
 		return c
 	}
 	return nil
@@ -183,8 +179,6 @@ func (b *ballot) err() error {
 }
 
 func (b *ballot) ofMostSeeds(c *candidate) bool { return 2*c.bySeeds > len(b.seeds) }
-
-func (b *ballot) keepsShape(c *candidate) bool { return c.shape == b.members.shape }
 
 func (b *ballot) find(wanted func(*candidate) bool) *candidate {
 	if i := slices.IndexFunc(b.candidates, wanted); i >= 0 {

@@ -58,14 +58,18 @@ func (t *Table) Decide(ctx context.Context, seeds []string, answers []Answer, pe
 		chosen = b.winner(pending, true)
 	}
 
-	// Sentinels are no members, so the primary itself is asked whether it has gone.
+	// Sentinels are no members, so the primary itself is asked whether it has gone. Silence may be
+	// a split brain, so to go back takes most of all the Sentinels, for longer than they take to agree.
 	var role Role
 	if successor := b.successor(); chosen == nil && successor != nil && !b.first() {
 		ctx, cancel := context.WithTimeout(ctx, refreshTimeout)
 		defer cancel()
 		var err error
 		role, err = t.owners.get(0).CheckRole(ctx)
-		b.alive = role != Replica && (err == nil || successor.ours)
+		b.alive = err == nil
+		if successor.ours {
+			b.alive = role != Replica && 2*successor.bySeeds <= successor.Layout.Voters
+		}
 	}
 	layout, err := t.conclude(b, chosen, role == Replica)
 	if err == nil {
