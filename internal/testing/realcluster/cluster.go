@@ -10,7 +10,6 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
-	"os"
 	"slices"
 	"sync"
 	"time"
@@ -34,7 +33,7 @@ type Config struct {
 type Cluster struct {
 	config        Config
 	recipe        recipe
-	certDir       string
+	authority     *authority
 	atomicCommand string // "" if the servers have none
 
 	// reshaping is held while nodes are added or slots move. Faults do not take
@@ -76,10 +75,10 @@ func Start(config Config) (*Cluster, error) {
 
 func (c *Cluster) writeRecipe() (err error) {
 	if c.config.TLS {
-		if c.certDir, err = os.MkdirTemp("", "realcluster-tls-"); err != nil {
+		if c.authority, err = newAuthority(); err != nil {
 			return err
 		}
-		if c.recipe.config, c.recipe.tls, err = makeCertificate(c.certDir); err != nil {
+		if c.recipe, err = c.authority.recipe(host, "localhost"); err != nil {
 			return err
 		}
 	}
@@ -95,7 +94,7 @@ func (c *Cluster) Close() {
 	for _, n := range c.allNodes() {
 		n.Close()
 	}
-	_ = os.RemoveAll(c.certDir)
+	c.authority.close()
 }
 
 // Addrs returns the host:port of every node, replicas and stopped ones included.
@@ -109,6 +108,18 @@ func (c *Cluster) Addrs() []string {
 
 // TLSConfig returns what a client needs to connect, or nil without Config.TLS.
 func (c *Cluster) TLSConfig() *tls.Config { return c.recipe.tls.Clone() }
+
+// RootFile returns the file of the certificate that has signed the nodes'. It needs Config.TLS.
+func (c *Cluster) RootFile() string { return c.authority.rootFile() }
+
+// Certify gives a node a certificate for only this name or IP address. It needs Config.TLS.
+func (c *Cluster) Certify(node int, host string) error {
+	path, err := c.authority.issue(host)
+	if err != nil {
+		return err
+	}
+	return c.onServer(node, func(s *Server) error { return s.do("CONFIG", "SET", "tls-cert-file", path) })
+}
 
 // Admin returns a node's [Server.Admin] client. It panics if there is no such node.
 func (c *Cluster) Admin(node int) *redis.Client { return c.mustNode(node).admin }

@@ -40,6 +40,7 @@ type recipe struct {
 	args     []string // further command-line arguments
 	readyLog string   // what the log says once it listens; "" for a data server
 	tls      *tls.Config
+	password string
 }
 
 // Server is one server process on a loopback port. Its methods are safe for
@@ -91,6 +92,7 @@ func (s *Server) prepare() (err error) {
 	s.admin = redis.NewClient(&redis.Options{
 		Addr:                     s.Addr(),
 		TLSConfig:                s.recipe.tls,
+		Password:                 s.recipe.password,
 		Protocol:                 2,
 		ReadTimeout:              patience,
 		MaxRetries:               -1,
@@ -104,6 +106,9 @@ func (s *Server) prepare() (err error) {
 	}
 	if s.recipe.readyLog == "" {
 		config += "save \"\"\nappendonly no\nrepl-diskless-sync yes\nrepl-diskless-sync-delay 0\n"
+	}
+	if s.recipe.password != "" {
+		config += fmt.Sprintf("requirepass %q\n", s.recipe.password)
 	}
 	return os.WriteFile(filepath.Join(s.dir, "server.conf"), []byte(config+s.recipe.config), 0o600)
 }
