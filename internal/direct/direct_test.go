@@ -14,6 +14,7 @@ import (
 
 	"github.com/redisbatch/redisbatch/internal/lane"
 	"github.com/redisbatch/redisbatch/internal/resp"
+	"github.com/redisbatch/redisbatch/internal/testing/faultnet"
 )
 
 func TestTimeoutsMeanWhatTheyDoToGoRedis(t *testing.T) {
@@ -108,23 +109,9 @@ func TestTheWriteTimeoutIsOnSilenceAndNotOnAWholePiece(t *testing.T) {
 	assert.Equal(t, 12*time.Second, took)
 }
 
-// A brokenPipe takes the first write, and fails the others as a socket does whose peer has gone.
-type brokenPipe struct {
-	net.Conn
-	written bool
-}
-
-func (b *brokenPipe) Write(p []byte) (int, error) {
-	if b.written {
-		return 0, &net.OpError{Op: "write", Err: io.ErrClosedPipe}
-	}
-	b.written = true
-	return len(p), nil
-}
-
 func TestAFailedWriteKeepsTheRepliesThatAreOnTheirWay(t *testing.T) {
 	const writes = 10_000 // more than one call of Write takes
-	c, _ := send(t, writes, func(near net.Conn) net.Conn { return &brokenPipe{Conn: near} }, func(conn net.Conn) {
+	c, _ := send(t, writes, faultnet.BrokenPipe(1).On, func(conn net.Conn) {
 		time.Sleep(time.Millisecond)
 		_, _ = io.WriteString(conn, "+OK\r\n+OK\r\n")
 	})

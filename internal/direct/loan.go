@@ -16,8 +16,13 @@ import (
 	"github.com/redisbatch/redisbatch/internal/topology"
 )
 
-// tlsAlert begins what a TLS server may send before it hangs up on plain text.
-const tlsAlert = 21
+const (
+	// tlsAlert begins what a TLS server may send before it hangs up on plain text.
+	tlsAlert = 21
+
+	// setUpFailed is how go-redis reports a refusal of SELECT or CLIENT SETNAME.
+	setUpFailed = "failed to initialize connection options"
+)
 
 // A loan is a socket that a go-redis client gets in place of a dial, through a hook.
 // The client cannot close it.
@@ -92,19 +97,19 @@ func (l *loan) through(client *redis.Client) roundTrip {
 			sent = append(sent, redis.NewRawCmd(ctx, args...))
 			_ = pipe.Process(ctx, sent[len(sent)-1])
 		}
-		selected := new(redis.StatusCmd)
+		var required []redis.Cmder
 		if setUp.DB > 0 {
-			selected = pipe.Select(ctx, setUp.DB)
+			required = append(required, pipe.Select(ctx, setUp.DB))
 		}
 		if setUp.ClientName != "" {
-			pipe.ClientSetName(ctx, setUp.ClientName)
+			required = append(required, pipe.Do(ctx, "client", "setname", setUp.ClientName))
 		}
 		if !setUp.DisableIdentity {
 			pipe.ClientSetInfo(ctx, redis.WithLibraryName(opts.IdentitySuffix))
 			pipe.ClientSetInfo(ctx, redis.WithLibraryVersion(redis.Version()))
 		}
 		setUp = redis.Options{DisableIdentity: true}
-		_, _ = pipe.Exec(ctx) // A server may refuse the names, which only inform.
+		_, _ = pipe.Exec(ctx) // Each command has its own error, and the library's name may be refused.
 
 		var values []resp.Value
 		for _, cmd := range sent {
@@ -121,8 +126,11 @@ func (l *loan) through(client *redis.Client) roundTrip {
 			values = append(values, reply...)
 		}
 		replies := topology.Split(values)
-		if mode, _ := topology.ParseHello(replies[0]); selected.Err() != nil && mode != "sentinel" { // That is the worse mistake.
-			return nil, fmt.Errorf("database: %w: most clusters have only database 0, and any other needs +select", errorreply.Scrub(selected.Err()))
+		mode, _ := topology.ParseHello(replies[0])
+		for _, cmd := range required {
+			if cmd.Err() != nil && mode != "sentinel" { // That is the worse mistake.
+				return nil, l.explain(fmt.Errorf("%s: %w", setUpFailed, cmd.Err()), opts)
+			}
 		}
 		return replies, nil
 	}

@@ -9,6 +9,7 @@ import (
 	"net"
 	"net/http/httptrace"
 	"os"
+	"strings"
 	"sync/atomic"
 	"time"
 
@@ -147,11 +148,15 @@ func (l *login) dial(opts *redis.Options) (net.Conn, error) {
 // explain adds the stage and the likely cure to an error of go-redis's handshake, and takes
 // the password out. heard says that the server has sent something.
 func (l *login) explain(err error, opts *redis.Options, heard bool) error {
+	loggedIn := strings.Contains(err.Error(), setUpFailed)
 	err = errorreply.Scrub(err, cmp.Or(opts.Password, opts.Username)) // A user alone may be a password in the wrong place.
 	reply, refused := errors.AsType[redis.Error](err)
 	_, secure := l.session.Socket.(*tls.Conn)
 	switch {
-	case refused && !errorreply.Transient(reply.Error()):
+	case refused && errorreply.Transient(reply.Error()):
+	case refused && loggedIn && errorreply.Code(reply.Error()) != "NOAUTH":
+		return fmt.Errorf("database or ClientName: %w: most clusters have only database 0, and the user must be allowed to set each", reply)
+	case refused:
 		return fmt.Errorf("login: %w: %s", err, l.dialer.loginAdvice)
 	case !heard && !secure:
 		return fmt.Errorf("login: %w: the server hung up without a word: if it uses TLS, write rediss:// or set TLSConfig", err)

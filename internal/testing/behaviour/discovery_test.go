@@ -2,9 +2,11 @@ package behaviour
 
 import (
 	"fmt"
+	"net"
 	"testing"
 	"time"
 
+	"github.com/alicebob/miniredis/v2/proto"
 	"github.com/redis/go-redis/v9"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -125,6 +127,35 @@ func TestNewChecksAnAddressAfterItsNodeHasFailed(t *testing.T) {
 			require.NoError(t, cluster.Restart(0))
 			f.requireHitsWithin(10*time.Second, keys)
 			assert.Zero(t, dataCommands(other)+old.takeServed())
+		})
+	}
+}
+
+// go-redis reloads its table from any node that it knows, a stranger included. Here each node
+// tells it of a stranger by CLUSTER SHARDS, which only go-redis sends.
+func TestNewTakesNoSuccessorFromGoRedisThatIsAnotherNode(t *testing.T) {
+	for id, used := range map[string]bool{"successor": true, "stranger": false} {
+		runInBubble(t, id, func(t *testing.T) {
+			a, b, heir, keys := startPoser(t, "a"), startPoser(t, "b"), startPoser(t, id), keysOf("key:", 30)
+			for _, p := range []*poser{a, b} {
+				p.tells(primariesOnly(a.listing, b.listing)...)
+			}
+			f := newSwitchboard().client(t, rig.New, []string{a.addr}, nil, func(o *redis.ClusterOptions) { o.ClusterStateReloadInterval = time.Second })
+			f.store(keys...)
+
+			shard := func(start, end int, node listing) string {
+				host, port, _ := net.SplitHostPort(node.addr)
+				return proto.Array(proto.String("slots"), proto.Array(proto.Int(start), proto.Int(end)), proto.String("nodes"), proto.Array(proto.Array(
+					proto.String("id"), proto.String(node.id), proto.String("endpoint"), proto.String(host), proto.String("port"), ":"+port+"\r\n",
+					proto.String("role"), proto.String("master"), proto.String("health"), proto.String("online"))))
+			}
+			announced := deadListing(t, "successor") // go-redis has no client for this address
+			for _, p := range []*poser{a, b, heir} {
+				p.tells(primariesOnly(a.listing, announced)...)
+				p.says("cluster shards", proto.Array(shard(0, 8191, a.listing), shard(8192, 16383, heir.listing)))
+			}
+			repeat(5*time.Second, func() { _, _ = f.GetMany(within(t, deadline), keys) })
+			assert.Equal(t, used, heir.takeServed() > 0)
 		})
 	}
 }

@@ -24,6 +24,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/redisbatch/redisbatch"
+	"github.com/redisbatch/redisbatch/internal/testing/faultnet"
 	"github.com/redisbatch/redisbatch/internal/testing/realcluster"
 	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
@@ -129,10 +130,7 @@ func TestOpenSaysThatAServerIsFull(t *testing.T) {
 	})
 	runInBubble(t, "before the first command", func(t *testing.T) {
 		addr := listen(t, func(conn net.Conn) { _, _ = io.WriteString(conn, proto.Error(full)) })
-		check(t, addr, rig.Via(func(ctx context.Context, network, addr string) (net.Conn, error) {
-			conn, err := rig.Dial(ctx, network, addr)
-			return brokenPipe{conn}, err
-		}))
+		check(t, addr, rig.Via(faultnet.BrokenPipe(0).Around(rig.Dial))) // The reset has arrived before the first write.
 	})
 	t.Run("a real server", func(t *testing.T) {
 		server := startStandalone(t)
@@ -143,11 +141,6 @@ func TestOpenSaysThatAServerIsFull(t *testing.T) {
 		}
 	})
 }
-
-// A brokenPipe is a connection whose peer's reset has arrived before the first write.
-type brokenPipe struct{ net.Conn }
-
-func (brokenPipe) Write([]byte) (int, error) { return 0, io.ErrClosedPipe }
 
 // certificateFor returns a self-signed certificate for a name or an IP address, and adds it to roots.
 func certificateFor(t *testing.T, host string, roots *x509.CertPool) tls.Certificate {

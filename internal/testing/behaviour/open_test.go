@@ -12,7 +12,6 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
-	"syscall"
 	"testing"
 	"time"
 
@@ -401,21 +400,6 @@ func TestOpenSurvivesACallbackThatPanics(t *testing.T) {
 	}
 }
 
-// A trippedConn is a socket whose reads pass a tripwire.
-type trippedConn struct {
-	net.Conn
-	wire *tripwire
-}
-
-func (c trippedConn) SyscallConn() (syscall.RawConn, error) {
-	return c.Conn.(syscall.Conn).SyscallConn()
-}
-
-func (c trippedConn) Read(p []byte) (int, error) {
-	c.wire.touch()
-	return c.Conn.Read(p)
-}
-
 func TestAConnThatPanicsOnTheCallerStrandsNoOtherNodesPipeline(t *testing.T) {
 	rig.Bubble(t, func(t *testing.T) {
 		var wire tripwire
@@ -425,7 +409,10 @@ func TestAConnThatPanicsOnTheCallerStrandsNoOtherNodesPipeline(t *testing.T) {
 				if err != nil {
 					return nil, err
 				}
-				return trippedConn{conn, &wire}, nil
+				return faultnet.Tap{Read: func(conn net.Conn, p []byte) (int, error) {
+					wire.touch()
+					return conn.Read(p)
+				}}.OnSocket(conn), nil
 			}
 			o.MaxActiveConns = 1 // so that a stranded pipeline would close its node
 		})

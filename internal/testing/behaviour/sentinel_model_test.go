@@ -190,11 +190,13 @@ func (s *sentinelScene) addrs() (addrs []string) {
 }
 
 // open returns a Client with these seeds, or with all the scene's Sentinels.
-func (s *sentinelScene) open(seeds ...string) *fixture {
+func (s *sentinelScene) open(seeds ...string) *fixture { return s.openWith(nil, seeds...) }
+
+func (s *sentinelScene) openWith(opts *redisbatch.Options, seeds ...string) *fixture {
 	if seeds == nil {
 		seeds = s.addrs()
 	}
-	return openUniversal(s.t, &redis.UniversalOptions{MasterName: "main", Addrs: seeds, Dialer: s.Dial}, nil)
+	return openUniversal(s.t, &redis.UniversalOptions{MasterName: "main", Addrs: seeds, Dialer: s.Dial}, opts)
 }
 
 // failOver promotes the replica, and tells these Sentinels. The old primary is not told.
