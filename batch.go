@@ -137,8 +137,6 @@ func (o *Options) tableConfig(readTimeout, writeTimeout, reloadInterval time.Dur
 	}
 }
 
-var slotKeys = sync.OnceValue(func() string { return goredis.SlotKeys(Slot) })
-
 // New returns a Client on rdb, which must be a *redis.ClusterClient or a
 // *redis.Client (standalone or Sentinel). Everything travels through rdb, so its
 // hooks, pools and Limiter apply. Prefer [Open] unless you need those.
@@ -156,7 +154,7 @@ func New(rdb redis.UniversalClient, opts *Options) (*Client, error) {
 	case *redis.ClusterClient:
 		if rdb != nil {
 			theirs := rdb.Options()
-			source := goredis.NewCluster(rdb, slotKeys(), resolved.ReadFromReplicas)
+			source := goredis.NewCluster(rdb, resolved.ReadFromReplicas)
 			conns := goredis.MaxConns(theirs.PoolSize, theirs.MaxActiveConns, theirs.PipelinePoolSize)
 			cfg := resolved.tableConfig(theirs.ReadTimeout, theirs.WriteTimeout, theirs.ClusterStateReloadInterval, conns)
 			if theirs.ClusterSlots != nil { // Such servers may never redirect, so a stale entry would stay wrong.

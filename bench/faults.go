@@ -59,6 +59,7 @@ func (s *session) measureFaults() {
 		}},
 		{"Ordinary trouble: calls that fail", []scenario{
 			{"stall", (*faultRun).stalls}, {"far", (*faultRun).farCluster}, {"full", (*faultRun).fullNode},
+			{"sentinel", (*faultRun).plannedFailover},
 			{"pause", (*faultRun).pausedWrites},
 		}},
 		{"The tail: the p99 of a read of 30 keys from replicas", []scenario{{"tail", (*faultRun).stallingReplica}}},

@@ -12,9 +12,6 @@ import (
 // ErrWrongServer marks a server that answers, and that trying again will not make the right one.
 var ErrWrongServer = errors.New("role: wrong server")
 
-// ErrNotACluster is ErrWrongServer.
-var ErrNotACluster = ErrWrongServer
-
 var (
 	clusterMyID  = []string{"cluster", "myid"}
 	clusterSlots = []string{"cluster", "slots"}
@@ -45,6 +42,7 @@ func (d *Dialer) introduce(addr string, send roundTrip) (intro topology.Introduc
 	}
 	mode, role := topology.ParseHello(replies[0])
 	intro.Role = role
+	intro.ConnID = topology.Fields(replies[0])["id"]
 	switch {
 	case t != nil && mode == "sentinel":
 		return intro, fmt.Errorf("%w: it is a Sentinel, so add ?master_name= to the URL, or set MasterName", ErrWrongServer)

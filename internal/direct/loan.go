@@ -3,7 +3,6 @@ package direct
 import (
 	"cmp"
 	"context"
-	"fmt"
 	"net"
 	"strings"
 	"sync/atomic"
@@ -16,13 +15,8 @@ import (
 	"github.com/redisbatch/redisbatch/internal/topology"
 )
 
-const (
-	// tlsAlert begins what a TLS server may send before it hangs up on plain text.
-	tlsAlert = 21
-
-	// setUpFailed is how go-redis reports a refusal of SELECT or CLIENT SETNAME.
-	setUpFailed = "failed to initialize connection options"
-)
+// tlsAlert begins what a TLS server may send before it hangs up on plain text.
+const tlsAlert = 21
 
 // A loan is a socket that a go-redis client gets in place of a dial, through a hook.
 // The client cannot close it.
@@ -64,12 +58,12 @@ func (*loan) Close() error { return nil }
 // explain is [login.explain] with the server's own reason, if it has given one. A server
 // that is full or in protected mode says so and hangs up. go-redis takes that for a
 // refusal of HELLO, goes on, and reports only the broken connection.
-func (l *loan) explain(err error, opts *redis.Options) error {
+func (l *loan) explain(err error) error {
 	first := *cmp.Or(l.first.Load(), new("?")) // Nothing has been read if the user's code failed first.
 	if line, _, _ := strings.Cut(first, "\r\n"); strings.HasPrefix(line, "-ERR max number of clients") || strings.HasPrefix(line, "-DENIED ") {
 		err = errorreply.New(line[1:])
 	}
-	return l.login.explain(err, opts, first != "" && first[0] != tlsAlert)
+	return l.login.explain(err, first != "" && first[0] != tlsAlert)
 }
 
 // through lends l to client, and returns a way to send commands with it. The first
@@ -114,14 +108,14 @@ func (l *loan) through(client *redis.Client) roundTrip {
 		var values []resp.Value
 		for _, cmd := range sent {
 			if cmd.Err() != nil {
-				return nil, l.explain(cmd.Err(), opts)
+				return nil, l.explain(cmd.Err())
 			}
 			reply, _, whole, err := new(resp.Decoder).Decode(nil, cmd.Val(), 1)
 			if err != nil || whole != 1 {
 				return nil, resp.ErrProtocol
 			}
 			if text := string(reply[0].Data); reply[0].Kind == resp.Error && errorreply.Code(text) == "NOAUTH" {
-				return nil, l.explain(errorreply.New("NOAUTH Authentication required."), opts)
+				return nil, l.explain(errorreply.New("NOAUTH Authentication required."))
 			}
 			values = append(values, reply...)
 		}
@@ -129,7 +123,7 @@ func (l *loan) through(client *redis.Client) roundTrip {
 		mode, _ := topology.ParseHello(replies[0])
 		for _, cmd := range required {
 			if cmd.Err() != nil && mode != "sentinel" { // That is the worse mistake.
-				return nil, l.explain(fmt.Errorf("%s: %w", setUpFailed, cmd.Err()), opts)
+				return nil, l.explain(cmd.Err())
 			}
 		}
 		return replies, nil

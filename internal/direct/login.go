@@ -1,7 +1,6 @@
 package direct
 
 import (
-	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
@@ -9,7 +8,7 @@ import (
 	"net"
 	"net/http/httptrace"
 	"os"
-	"strings"
+	"regexp"
 	"sync/atomic"
 	"time"
 
@@ -26,6 +25,9 @@ var (
 
 	// A server without TLS takes the start of a TLS handshake for half a command, and waits.
 	errNoTLS = errors.New("TLS: the handshake has not finished: if the server does not use TLS, write redis:// or drop TLSConfig")
+
+	aboutDatabase = regexp.MustCompile(`(?i)\bselect\b|DB index`)
+	aboutPassword = regexp.MustCompile(`(?i)auth|password`)
 )
 
 // A login is one attempt to make a connection. It calls the user's code, which may
@@ -145,18 +147,19 @@ func (l *login) dial(opts *redis.Options) (net.Conn, error) {
 	return nil, fmt.Errorf("dial: %w: check the address, and that the server is running", err)
 }
 
-// explain adds the stage and the likely cure to an error of go-redis's handshake, and takes
-// the password out. heard says that the server has sent something.
-func (l *login) explain(err error, opts *redis.Options, heard bool) error {
-	loggedIn := strings.Contains(err.Error(), setUpFailed)
-	err = errorreply.Scrub(err, cmp.Or(opts.Password, opts.Username)) // A user alone may be a password in the wrong place.
-	reply, refused := errors.AsType[redis.Error](err)
+// explain adds the stage and the likely cure to an error of the handshake, and takes any
+// password out. heard says that the server has sent something.
+func (l *login) explain(err error, heard bool) error {
+	var refusal string
+	if reply, ok := errors.AsType[redis.Error](err); ok {
+		refusal = reply.Error()
+	}
+	err = errorreply.Scrub(err)
 	_, secure := l.session.Socket.(*tls.Conn)
 	switch {
-	case refused && errorreply.Transient(reply.Error()):
-	case refused && loggedIn && errorreply.Code(reply.Error()) != "NOAUTH":
-		return fmt.Errorf("database or ClientName: %w: most clusters have only database 0, and the user must be allowed to set each", reply)
-	case refused:
+	case aboutDatabase.MatchString(refusal):
+		return fmt.Errorf("database: %w: most clusters have only database 0, and any other needs +select", err)
+	case aboutPassword.MatchString(refusal):
 		return fmt.Errorf("login: %w: %s", err, l.dialer.loginAdvice)
 	case !heard && !secure:
 		return fmt.Errorf("login: %w: the server hung up without a word: if it uses TLS, write rediss:// or set TLSConfig", err)

@@ -32,7 +32,8 @@ var serverWords = setOf(`
 	slot slots small smaller snapshots source specified specify stack stale start stop stream string strings subcommand support
 	supported sure symbol syntax table target time timed timeout token traceback transaction try type types unable unauthenticated
 	unbalanced unexpected unfinished unit unknown unsupported upstream upvalue user user_script username valid valkey value values
-	variable version wait write writes wrong xadd xgroup xx gt lt`)
+	variable version wait write writes wrong xadd xgroup xx gt lt
+	contain names newlines spaces special characters`)
 
 // quotedWords are those that servers and Lua put in quotes.
 var quotedWords = setOf(`maxmemory eof end then do no`)

@@ -25,6 +25,7 @@ import (
 	"github.com/redisbatch/redisbatch/internal/errorreply"
 	"github.com/redisbatch/redisbatch/internal/lane"
 	"github.com/redisbatch/redisbatch/internal/topology"
+	"github.com/redisbatch/redisbatch/internal/wire"
 )
 
 // Single is the Source of a standalone or Sentinel client.
@@ -48,27 +49,25 @@ func (s Single) Layout(context.Context, *topology.Table) (topology.Layout, error
 type Cluster struct {
 	cluster  *redis.ClusterClient
 	clients  *clients
-	slotKeys string // a two-byte key for each slot, since go-redis can only be asked about keys
 	replicas bool
 	table    atomic.Pointer[topology.Table] // set before the first pipeline
 	asking   sync.Map                       // the clients with a CLUSTER SLOTS under way, which cannot be interrupted
 }
 
-// SlotKeys returns a two-byte key for each slot, given the hash of keys to slots.
-func SlotKeys(slotOf func(string) int) string {
+// slotKeys returns a two-byte key for each slot, since go-redis can only be asked about keys.
+var slotKeys = sync.OnceValue(func() string {
 	// The CRC maps two bytes one to one, and they cannot hold a hash tag.
 	keys := make([]byte, 2*topology.NumSlots)
 	for n := range 1 << 16 {
 		key := [2]byte{byte(n >> 8), byte(n)}
-		copy(keys[2*slotOf(string(key[:])):], key[:])
+		copy(keys[2*int(wire.Slot(string(key[:]))):], key[:])
 	}
 	return string(keys)
-}
+})
 
-// NewCluster returns the Source of cluster. slotKeys is from [SlotKeys], and replicas
-// says whether the first layout must list replicas.
-func NewCluster(cluster *redis.ClusterClient, slotKeys string, replicas bool) *Cluster {
-	return &Cluster{cluster: cluster, clients: newClients(cluster), slotKeys: slotKeys, replicas: replicas}
+// NewCluster returns the Source of cluster. replicas says whether the first layout must list replicas.
+func NewCluster(cluster *redis.ClusterClient, replicas bool) *Cluster {
+	return &Cluster{cluster: cluster, clients: newClients(cluster), replicas: replicas}
 }
 
 // Transport implements [topology.Source].
@@ -86,7 +85,7 @@ func (c *Cluster) Owner(slot int) string {
 }
 
 func (c *Cluster) primaryOf(slot int) (*redis.Client, error) {
-	return c.cluster.MasterForKey(context.Background(), c.slotKeys[2*slot:2*slot+2])
+	return c.cluster.MasterForKey(context.Background(), slotKeys()[2*slot:2*slot+2])
 }
 
 // Layout implements [topology.Source]. The first is go-redis's, which takes no I/O
@@ -130,7 +129,7 @@ func (c *Cluster) known(start, end int) (ranges []topology.Range, err error) {
 		switch {
 		case errors.Is(err, redis.ErrClusterTopologyUnhealthy):
 		case err != nil:
-			return nil, errorreply.Scrub(err, c.cluster.Options().Password)
+			return nil, errorreply.Scrub(err)
 		case client == last:
 			ranges[len(ranges)-1].End = slot
 		default:
@@ -213,7 +212,7 @@ func (c *Cluster) admit(client *redis.Client, addr string) error {
 		return nil
 	}
 	if err != nil && !redis.HasErrorPrefix(err, "This instance has cluster support disabled") {
-		return errorreply.Scrub(err, client.Options().Password)
+		return errorreply.Scrub(err)
 	}
 	view, _ := topology.FromSlots(slots, addr) // a view without nodes is a stranger's
 	_, err = t.Admit(addr, topology.Introduction{ID: id, View: &view})
@@ -239,7 +238,7 @@ func (c *Cluster) askNode(_ context.Context, n *topology.Node) (topology.Layout,
 		c.clients.drop(client)
 	}
 	if err != nil {
-		return topology.Layout{}, &topology.Error{Addr: n.Addr, Err: errorreply.Scrub(err, client.Options().Password)}
+		return topology.Layout{}, &topology.Error{Addr: n.Addr, Err: errorreply.Scrub(err)}
 	}
 	return topology.FromSlots(slots, n.Addr)
 }

@@ -7,9 +7,10 @@ var ErrReplica = errors.New("role: the server is a replica now: have the address
 
 // An Introduction is what a server has said of itself in a handshake.
 type Introduction struct {
-	Role Role    // NoRole if it is a cluster node, or would not say
-	ID   string  // "" if it would not say
-	View *Layout // nil if it need not be checked against the members
+	Role   Role    // NoRole if it is a cluster node, or would not say
+	ConnID string  // HELLO's id, which the server has given the connection
+	ID     string  // "" if it would not say
+	View   *Layout // nil if it need not be checked against the members
 }
 
 // A strangerError refuses a connection. The view that its server gave still counts
@@ -28,7 +29,7 @@ func (t *Table) Hostname(addr string) string { return t.members.Load().byAddr[ad
 
 // Admit judges a new connection to addr, which must not be used after an error.
 //
-// The verdict can change for a replica, and for any server while the table has no members
+// The verdict can change outside a cluster, and for any server while the table has no members
 // to judge it by. So revoked must be asked before each use, by one goroutine at a time.
 func (t *Table) Admit(addr string, intro Introduction) (revoked func() bool, err error) {
 	n := t.Node(addr)
@@ -54,5 +55,8 @@ func (t *Table) Admit(addr string, intro Introduction) (revoked func() bool, err
 		t.setSingle(false)
 		t.RefreshSoon()
 	}
-	return func() bool { return !final && judge() != nil }, nil
+	number := n.roles.admitted.Add(1)
+	return func() bool {
+		return (!final && judge() != nil) || (intro.Role == Primary && !n.roles.vouchesFor(intro.ConnID, number))
+	}, nil
 }

@@ -59,8 +59,8 @@ func (n *Node) Fence(err error) {
 // FirstView connects to n, and returns the layout that its server told in the handshake.
 // That is nil if n was connected already, or the table has been loaded.
 func (n *Node) FirstView(ctx context.Context) (*Layout, error) {
-	if _, err := n.Ask(ctx, []string{"ping"}); err != nil {
-		return nil, err
+	if err := n.Connect(ctx); err != nil {
+		return nil, &Error{n.Addr, err}
 	}
 	return n.firstView.Swap(nil), nil
 }
@@ -135,15 +135,16 @@ func (n *Node) Ask(ctx context.Context, commands ...[]string) ([][]resp.Value, e
 	for resends := 0; ; resends++ {
 		c := &lane.Chunk{
 			Request: request, Commands: len(commands), Items: len(commands),
-			Pinned: resends == maxResends, Background: true,
+			NoResend: resends >= maxResends, Background: true,
 		}
 		n.Exchange(ctx, c)
-		switch {
-		case c.Outcome == lane.Answered:
+		switch c.Outcome {
+		case lane.Answered:
 			return Split(c.Values), nil
-		case c.Outcome == lane.Withdrawn:
+		case lane.Withdrawn:
 			return nil, &Error{n.Addr, ctx.Err()}
-		case c.Outcome != lane.Recalled && (c.Outcome != lane.Stale || resends >= maxResends):
+		case lane.Recalled:
+		default:
 			return nil, &Error{n.Addr, c.Err}
 		}
 	}

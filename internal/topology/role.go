@@ -37,7 +37,20 @@ func ParseHello(reply []resp.Value) (mode string, role Role) {
 // A roleHistory is what the servers at one address have said that they are.
 type roleHistory struct {
 	wasPrimary atomic.Bool
-	replicas   atomic.Int64
+	replicas   atomic.Int64 // how many times one has said so
+
+	admitted  atomic.Int64 // numbers the connections
+	checkedID atomic.Value // the ConnID of the connection that was last asked
+	checked   atomic.Int64 // the number of that connection
+}
+
+// vouchesFor reports whether the checks of the role cover a connection. Only one is asked, and
+// those that are older than that one may lead to a server that the address has left since.
+func (h *roleHistory) vouchesFor(connID string, number int64) bool {
+	if connID != "" && h.checkedID.Load() == connID {
+		h.checked.Store(number)
+	}
+	return number >= h.checked.Load()
 }
 
 func (h *roleHistory) note(role Role) {
@@ -67,6 +80,7 @@ func (n *Node) CheckRole(ctx context.Context) (Role, error) {
 
 func (n *Node) judgeRole(hello []resp.Value) (Role, error) {
 	_, role := ParseHello(hello)
+	n.roles.checkedID.Store(Fields(hello)["id"])
 	n.roles.note(role)
 	if role == Replica && n.primary.Load() && n.roles.wasPrimary.Load() {
 		n.DropIdle()

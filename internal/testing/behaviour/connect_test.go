@@ -48,8 +48,8 @@ func TestEveryLoginInAURLIsUsedOrRefusedWithAdvice(t *testing.T) {
 		"redis://tangerine@" + open.Addr():                               {"login: WRONGPASS", "redis://:password@host"},
 		"redis://" + password + "@" + server:                             {"login: WRONGPASS", "redis://:password@host"},
 		"redis://" + server:                                              {"login: NOAUTH", "redis://user:password@host"},
-		"redis://:" + password + "@" + server + "/99":                    {"database ", "out of range"},
-		"redis://" + open.Addr() + "?client_name=two+words":              {"ClientName: "},
+		"redis://:" + password + "@" + server + "/99":                    {"database: ", "out of range"},
+		"redis://" + open.Addr() + "?client_name=two+words":              {"login: ", "Client names cannot contain spaces"},
 		"redis://:" + password + "@" + group.Addrs()[0] + master:         {server, "login: NOAUTH", "password="},
 		"redis://" + group.Addrs()[0] + master + "&password=" + password: {server, "login: WRONGPASS", "%2B"},
 		"redis://" + locked.Addrs()[0] + master + "&password=" + escaped: {"asking Sentinel: login: NOAUTH", "before the hosts"},
@@ -72,7 +72,7 @@ func TestEveryLoginInAURLIsUsedOrRefusedWithAdvice(t *testing.T) {
 	assert.ErrorContains(t, putAt(t, "redis://"+deadListing(t, "").addr), "dial: ")
 
 	onConnect := func(context.Context, *redis.Conn) error { return nil } // With it, go-redis selects the database.
-	assert.ErrorContains(t, openUniversal(t, &redis.UniversalOptions{Addrs: []string{open.Addr()}, DB: 99, OnConnect: onConnect}, nil).Ping(t.Context()), "database ")
+	assert.ErrorContains(t, openUniversal(t, &redis.UniversalOptions{Addrs: []string{open.Addr()}, DB: 99, OnConnect: onConnect}, nil).Ping(t.Context()), "database: ")
 
 	for _, viewer := range []*redis.UniversalOptions{{Username: "viewer"}, {CredentialsProvider: func() (string, string) { return "viewer", "" }}} {
 		viewer.Addrs = []string{open.Addr()}

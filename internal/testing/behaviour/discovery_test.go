@@ -20,7 +20,7 @@ func TestTheFirstCallDialsEachNodeOnceAndTakesNoRoundTripToLearnWhoItIs(t *testi
 	// A handshake is TCP's, HELLO, and one for all that follows it.
 	const handshake = 3
 	for _, mayAskID := range []bool{true, false} {
-		for seeds, want := range map[int]int{1: 2*handshake + 2, 3: handshake + 2} {
+		for seeds, want := range map[int]int{1: 2*handshake + 1, 3: handshake + 1} {
 			runInBubble(t, fmt.Sprintf("%d seeds, may ask the ID: %v", seeds, mayAskID), func(t *testing.T) {
 				board, nodes := newSwitchboard(), []*poser{startPoser(t, "a"), startPoser(t, "b"), startPoser(t, "c")}
 				var addrs []string

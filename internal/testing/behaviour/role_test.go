@@ -103,6 +103,27 @@ func TestADemotedServerIsLeftWithinFiveSecondsAndAnIdleClientAsksNothing(t *test
 	}
 }
 
+// Only the connection of small reads is asked for its role. Here that is dialled after the name has moved on.
+func TestLargeReadsLeaveADemotedServerToo(t *testing.T) {
+	rig.Bubble(t, func(t *testing.T) {
+		old, next, board := startRoleServer(t, "old", false), startRoleServer(t, "next", false), newSwitchboard()
+		f := board.client(t, rig.Open, []string{old.addr}, nil)
+		readMany := func() string { return string(f.do(readsOf(keysOf("key:", 200))...)[0].Value) }
+		require.Equal(t, "old", readMany())
+		board.point(old.addr, next.addr)
+		old.setReplica(true)
+
+		var small sync.WaitGroup
+		small.Go(func() {
+			time.Sleep(time.Millisecond) // The only connection is busy by now.
+			repeat(5*time.Second, func() { assert.True(t, t.Failed() || whoAnswers(f) == "next") })
+		})
+		require.Equal(t, "old", readMany())
+		small.Wait()
+		assert.Equal(t, "next", readMany())
+	})
+}
+
 func TestAReaderEndpointIsLeftOnceItsAddressHasLedToAPrimary(t *testing.T) {
 	rig.Bubble(t, func(t *testing.T) {
 		replica, primary, board := startRoleServer(t, "replica", true), startRoleServer(t, "primary", false), newSwitchboard()

@@ -2,6 +2,7 @@ package behaviour
 
 import (
 	"bufio"
+	"fmt"
 	"io"
 	"net"
 	"slices"
@@ -9,6 +10,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/alicebob/miniredis/v2/proto"
 	"github.com/redis/go-redis/v9"
@@ -28,7 +30,10 @@ type roleServer struct {
 
 func startRoleServer(t *testing.T, name string, replica bool) *roleServer {
 	s := &roleServer{name: name, replica: replica}
-	s.addr = listen(t, func(conn net.Conn) { answerEach(conn, s.answer) })
+	s.addr = listen(t, func(conn net.Conn) {
+		id := fmt.Sprintf("%p", conn)
+		answerEach(conn, func(args []string) string { return s.answer(id, args) })
+	})
 	return s
 }
 
@@ -44,11 +49,14 @@ func answerEach(conn net.Conn, answer func(args []string) string) {
 	}
 }
 
-func (s *roleServer) answer(args []string) string {
+func (s *roleServer) answer(connID string, args []string) string {
+	if args[0] == "mget" { // so that a call meanwhile needs another connection
+		time.Sleep(20 * time.Millisecond)
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if args[0] == "hello" {
-		return proto.Strings("mode", "standalone", "role", map[bool]string{false: "master", true: "replica"}[s.replica])
+		return proto.Strings("id", connID, "mode", "standalone", "role", map[bool]string{false: "master", true: "replica"}[s.replica])
 	}
 	if reply, ok := routineReplies[args[0]]; ok {
 		return reply
@@ -57,6 +65,9 @@ func (s *roleServer) answer(args []string) string {
 	case args[0] == "get":
 		s.reads++
 		return proto.String(s.name)
+	case args[0] == "mget":
+		s.reads++
+		return proto.Strings(slices.Repeat([]string{s.name}, len(args)-1)...)
 	case args[0] == "info", args[0] == "readwrite":
 		return "+OK\r\n"
 	case s.replica:
