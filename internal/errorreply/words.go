@@ -33,7 +33,9 @@ var serverWords = setOf(`
 	supported sure symbol syntax table target time timed timeout token traceback transaction try type types unable unauthenticated
 	unbalanced unexpected unfinished unit unknown unsupported upstream upvalue user user_script username valid valkey value values
 	variable version wait write writes wrong xadd xgroup xx gt lt
-	contain names newlines spaces special characters`)
+	contain names newlines spaces special characters
+	bylex byscore checksum combination converted double first got input len like maxlen minid needed note objects payload radius
+	rank results scores second serialise single something specification supports top vector weight zset`)
 
 // quotedWords are those that servers and Lua put in quotes.
 var quotedWords = setOf(`maxmemory eof end then do no`)

@@ -60,7 +60,7 @@ var slotKeys = sync.OnceValue(func() string {
 	keys := make([]byte, 2*topology.NumSlots)
 	for n := range 1 << 16 {
 		key := [2]byte{byte(n >> 8), byte(n)}
-		copy(keys[2*int(wire.Slot(string(key[:]))):], key[:])
+		copy(keys[2*wire.Slot(string(key[:])):], key[:])
 	}
 	return string(keys)
 })

@@ -135,6 +135,8 @@ func TestAColdClientFollowsMostSentinelsAndTheNewestEpochAmongThem(t *testing.T)
 			f := s.open()
 			if c.want != "" {
 				repeat(10*time.Second, func() { require.Equal(t, c.want, whoAnswers(f)) })
+				s.sentinels[0].mu.Lock()
+				defer s.sentinels[0].mu.Unlock()
 				assert.LessOrEqual(t, s.sentinels[0].queries, 15, "about one a second")
 				return
 			}
