@@ -81,19 +81,13 @@ func (c *conn) read(p []byte, pause time.Time) (int, error) {
 	return n, unlessPaused(err, pause)
 }
 
-// Write returns now and then even with no pause, so that a slow write shows its progress.
 func (c *conn) Write(p []byte, pause time.Time) (int, error) {
-	timeout := c.dialer.WriteTimeout()
-	switch interval := timeout / 4; {
-	case c.plain != nil:
+	if timeout := c.dialer.WriteTimeout(); c.plain != nil {
 		pause = time.Time{}
-	case !pause.IsZero() || timeout == 0:
-	case c.raw == nil: // It may hide TLS, and so gets a deadline only when it is about to be given up.
+	} else if c.raw == nil && timeout > 0 {
+		// It may hide TLS, so it gets a deadline only when it is about to be given up. What it
+		// has taken by then shows progress.
 		pause = time.Now().Add(timeout - timeout/16)
-	default:
-		if pause = c.writeDeadline; time.Until(pause) < interval/2 {
-			pause = time.Now().Add(interval)
-		}
 	}
 	if !pause.Equal(c.writeDeadline) {
 		c.writeDeadline = pause

@@ -20,12 +20,10 @@ type Chunk struct {
 	Pausable     bool            // a server that pauses writes holds it too, even if it only reads
 	SmallReplies bool            // it writes, and each reply is sure to be a few bytes
 	NoResend     bool            // it has been recalled often enough, so it travels alone and stays where it is
-	Pinned       bool            // the former name of NoResend
 	OneOfSeveral bool            // its call has other chunks for this node
 	Streamed     bool            // it is one of many that its call sends in turn
 	Background   bool            // no caller asked for it, so it does not prolong the probing of a silent node
 	Timed        bool            // BackAt is wanted
-	Began        time.Time       // unused
 	Deadline     time.Time       // zero for none
 	MaxSilence   time.Duration   // how long a silence of the node it sits out before it is Skipped; 0 for any
 	Context      context.Context // lends its values to a Sender's pipeline that carries only this chunk

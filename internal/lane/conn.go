@@ -12,8 +12,7 @@ import (
 )
 
 const (
-	// bufferSize is the most that one system call moves through a buffer. It also sets
-	// how often a long write shows progress.
+	// bufferSize is the most that one system call moves through a buffer.
 	bufferSize = 64 << 10
 
 	// justNow is too short for looking at an idle socket to pay: bytes that have come
@@ -207,8 +206,14 @@ func (c *conn) needReader() {
 // pause, unless that is zero.
 func (c *conn) write(pause time.Time) (done bool) {
 	for len(c.pending) > 0 && c.flow != aborted {
-		piece := c.pending[:min(len(c.pending), bufferSize)]
-		n, err := c.transfer(Conn.Write, piece, pause)
+		// A long write returns now and then to show its progress: by the clock, or else by size.
+		piece, until := c.pending, pause
+		if !c.socket.CanPause(len(piece)) {
+			piece = piece[:min(len(piece), bufferSize)]
+		} else if len(piece) > bufferSize/8 && pause.IsZero() {
+			until = time.Now().Add(tick)
+		}
+		n, err := c.transfer(Conn.Write, piece, until)
 		if errors.Is(err, callback.ErrPanic) { // There is no telling how much it has written.
 			n = len(piece)
 		}

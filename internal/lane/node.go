@@ -85,7 +85,6 @@ func NewNode(t Transport, cfg *Config, onSilent func()) *Node {
 func (n *Node) Submit(c *Chunk, now time.Time) {
 	c.Caller.underWay.Add(1)
 	c.QueuedAt = now
-	c.NoResend = c.NoResend || c.Pinned
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	if n.closed != nil {

@@ -32,10 +32,9 @@ type watchdog struct {
 
 // pipelineWatch is what the watchdog remembers of one pipeline.
 type pipelineWatch struct {
-	movedAt   time.Time     // when its bytes last moved
-	headAt    time.Time     // when it last finished an entry
-	quiet     time.Duration // since movedAt
-	overtaken time.Duration // how long it has been known that the node answered something later
+	movedAt time.Time     // when its bytes last moved
+	headAt  time.Time     // when it last finished an entry
+	quiet   time.Duration // since movedAt
 
 	// These last until bytes move.
 	unproven bool // it has been idle, and may have died unnoticed
@@ -145,15 +144,12 @@ func (w *watchdog) inspect(p *Pipeline, elapsed time.Duration, now time.Time) (m
 	case canPause && !s.movedAt.Before(w.pausedAt) && now.Sub(w.pausedAt) < probeInterval:
 		// It has just replaced a stuck one, so the node pauses writes, and a third would fare no better.
 	case n.health.answered.After(s.movedAt):
-		// The node has answered something that was sent later. The wait spares a
-		// connection that was only just behind, as at the end of a stall.
+		// The node has answered something that was sent later.
 		n.carrier.probe(s.movedAt, false, now)
-		if s.overtaken += elapsed; s.overtaken >= patience/3 {
-			p.setAside(stuck)
-			p.giveBackIf(Recalled, errRecalled, func(e *entry) bool { return e.repeatable() && !e.chunk.NoResend })
-			if canPause {
-				w.pausedAt = now
-			}
+		p.setAside(stuck)
+		p.giveBackIf(Recalled, errRecalled, func(e *entry) bool { return e.repeatable() && !e.chunk.NoResend })
+		if canPause {
+			w.pausedAt = now
 		}
 	case p.kinds != 0:
 		// Idle connections are asked at once. A dial costs a stalled node more, so it waits

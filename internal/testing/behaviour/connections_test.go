@@ -10,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/redis/go-redis/v9"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -301,4 +302,14 @@ func TestACacheLoadsAtOnceBesideASingleServerThatHasLongBeenFrozen(t *testing.T)
 			assert.Less(t, get(fmt.Sprint(i)), deadline, "after %d s", 3+i)
 		}
 	})
+}
+
+func TestTheOnlyConnectionThatIsAllowedIsReplacedOnceItIsDead(t *testing.T) {
+	onOpen(t, func(t *testing.T, f *fixture) {
+		keys := f.storeSmall(1)
+		f.net.ForgetSilently(f.addr(0))
+		require.Error(t, f.timeCall(deadline, readsOf(keys)).err)
+		time.Sleep(time.Second)
+		assert.NoError(t, f.timeCall(deadline, readsOf(keys)).err)
+	}, func(o *redis.ClusterOptions) { o.MaxActiveConns = 1 })
 }
