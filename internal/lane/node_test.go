@@ -19,6 +19,7 @@ import (
 type fakeConn struct {
 	replies chan []byte
 	closed  chan struct{}
+	unread  []byte
 
 	mu      sync.Mutex
 	written []byte
@@ -27,14 +28,19 @@ type fakeConn struct {
 }
 
 func (c *fakeConn) Read(p []byte, _ time.Time) (int, error) {
-	select {
-	case reply, open := <-c.replies:
-		if open {
-			return copy(p, reply), nil
+	for open := true; len(c.unread) == 0; {
+		select {
+		case c.unread, open = <-c.replies:
+		case <-c.closed:
+			open = false
 		}
-	case <-c.closed:
+		if !open {
+			return 0, io.EOF
+		}
 	}
-	return 0, io.EOF
+	n := copy(p, c.unread)
+	c.unread = c.unread[n:]
+	return n, nil
 }
 
 func (c *fakeConn) Write(p []byte, _ time.Time) (int, error) {
@@ -59,9 +65,7 @@ func (*fakeConn) Expired(_, _ time.Time) bool { return false }
 func (*fakeConn) Misdirected([]byte) bool     { return false }
 
 func (c *fakeConn) answer(replies string) {
-	for piece := range slices.Chunk([]byte(replies), bufferSize) {
-		c.replies <- piece
-	}
+	c.replies <- []byte(replies)
 	synctest.Wait()
 }
 
