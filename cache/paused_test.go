@@ -2,40 +2,15 @@ package cache
 
 import (
 	"context"
-	"net"
-	"regexp"
-	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/redisbatch/redisbatch/internal/testing/faultnet"
 	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
-
-var writeCommand = regexp.MustCompile(`(?i)\r\n(m?set|eval|evalsha|multi|del\w*|unlink)\r\n`)
-
-// A pausedConn leads to a node under CLIENT PAUSE WRITE that is never lifted: once
-// paused is set, the node runs nothing on the connection from its next write on.
-type pausedConn struct {
-	net.Conn
-	paused *atomic.Bool
-	held   bool
-}
-
-func (c *pausedConn) Write(p []byte) (int, error) {
-	runs := p
-	if c.held {
-		return len(p), nil
-	} else if at := writeCommand.FindIndex(p); at != nil && c.paused.Load() {
-		runs, c.held = p[:at[0]], true
-	}
-	if n, err := c.Conn.Write(runs); err != nil {
-		return n, err
-	}
-	return len(p), nil
-}
 
 // The step is too large to be timed as a whole, and the node keeps answering reads,
 // so only the limit on the silence of the writes can end it.
@@ -47,14 +22,8 @@ func TestANodeThatHoldsWritesAndAnswersReadsCountsAsSilent(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			each(t, func(t *testing.T, w *world) {
-				var paused atomic.Bool
-				client := w.client(rig.Via(func(ctx context.Context, network, addr string) (net.Conn, error) {
-					conn, err := w.cluster.Dial(ctx, network, addr)
-					if err != nil {
-						return nil, err
-					}
-					return &pausedConn{Conn: conn, paused: &paused}, nil
-				}))
+				faults := faultnet.Dialer{Base: w.cluster.Dial}
+				client := w.client(rig.Via(faults.Dial))
 				loadedAt := make(chan time.Time, 10)
 				c := w.cacheOn(client, loading(func(ctx context.Context, keys []string) (map[string]string, error) {
 					loadedAt <- time.Now()
@@ -63,7 +32,7 @@ func TestANodeThatHoldsWritesAndAnswersReadsCountsAsSilent(t *testing.T) {
 				warm, cold := rig.KeysOn(w.cluster, 0, 1, "warm:"), rig.KeysOn(w.cluster, 0, 2*smallStepKeys, "cold:")
 				require.NoError(t, c.PutMany(t.Context(), valuesOf(warm...)))
 
-				paused.Store(true)
+				faults.PauseWrites(w.cluster.Addrs()[0])
 				begin := time.Now()
 				got := start(within(t, tc.deadline), c, cold...)
 				for len(got) == 0 && time.Since(begin) < time.Minute {

@@ -15,6 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/redisbatch/redisbatch"
+	"github.com/redisbatch/redisbatch/internal/testing/faultnet"
 	"github.com/redisbatch/redisbatch/internal/testing/realcluster"
 	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
@@ -86,23 +87,21 @@ func (b *balancer) in(dial func(ctx context.Context, network, addr string) (net.
 	})
 }
 
-// A standalone is a connection to a cluster of one node that makes it pass for a single
-// server, and for a replica once demoted is set.
-type standalone struct {
-	net.Conn
-	demoted *atomic.Bool
-}
-
-func (c standalone) Write(p []byte) (int, error) {
-	return c.Conn.Write(bytes.ReplaceAll(p, []byte("cluster"), []byte("unknown")))
-}
-
-func (c standalone) Read(p []byte) (int, error) {
-	n, err := c.Conn.Read(p)
-	if c.demoted.Load() { // a simple string is shorter than the bulk string that it replaces
-		n = copy(p, bytes.ReplaceAll(p[:n], []byte("$6\r\nmaster"), []byte("+replica")))
+// standalone makes a cluster of one node pass for a single server, and for a replica
+// once it is demoted.
+func standalone(demoted func() bool) faultnet.Tap {
+	return faultnet.Tap{
+		Write: func(conn net.Conn, p []byte) (int, error) {
+			return conn.Write(bytes.ReplaceAll(p, []byte("cluster"), []byte("unknown")))
+		},
+		Read: func(conn net.Conn, p []byte) (int, error) {
+			n, err := conn.Read(p)
+			if demoted() { // a simple string is shorter than the bulk string that it replaces
+				n = copy(p, bytes.ReplaceAll(p[:n], []byte("$6\r\nmaster"), []byte("+replica")))
+			}
+			return n, err
+		},
 	}
-	return n, err
 }
 
 func TestLocalLeavesADemotedPrimaryBehindABalancerWithinASecond(t *testing.T) {
@@ -113,13 +112,9 @@ func TestLocalLeavesADemotedPrimaryBehindABalancerWithinASecond(t *testing.T) {
 				var b balancer
 				var demoted atomic.Bool
 				b.target.Store(old.addrOf("k"))
-				c := old.cacheOn(old.client(b.in(func(ctx context.Context, network, addr string) (net.Conn, error) {
-					conn, err := old.cluster.Dial(ctx, network, addr)
-					if addr == old.addrOf("k") {
-						return standalone{conn, &demoted}, err
-					}
-					return standalone{conn, new(atomic.Bool)}, err
-				})), withLocal, loading(nil))
+				c := old.cacheOn(old.client(b.in(faultnet.Tapped(old.cluster.Dial, func(addr string) faultnet.Tap {
+					return standalone(func() bool { return demoted.Load() && addr == old.addrOf("k") })
+				}))), withLocal, loading(nil))
 				old.store("k", "old")
 				old.keep(c, "k")
 

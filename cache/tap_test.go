@@ -1,46 +1,35 @@
 package cache
 
 import (
-	"context"
 	"net"
 	"sync/atomic"
 
 	"github.com/redis/go-redis/v9"
+
+	"github.com/redisbatch/redisbatch/internal/testing/faultnet"
 )
 
 // tap puts a fault on those of a client's connections that write something for
 // which picks is true. From then on, afterRead decides what their reads return.
 func tap(picks func(written []byte) bool, afterRead func(conn net.Conn, n int, err error) (int, error)) func(*redis.ClusterOptions) {
 	return func(o *redis.ClusterOptions) {
-		dial := o.Dialer
-		o.Dialer = func(ctx context.Context, network, addr string) (net.Conn, error) {
-			conn, err := dial(ctx, network, addr)
-			if err != nil {
-				return nil, err
+		o.Dialer = faultnet.Tapped(o.Dialer, func(string) faultnet.Tap {
+			var picked atomic.Bool
+			return faultnet.Tap{
+				Write: func(conn net.Conn, p []byte) (int, error) {
+					if picks(p) {
+						picked.Store(true)
+					}
+					return conn.Write(p)
+				},
+				Read: func(conn net.Conn, p []byte) (int, error) {
+					n, err := conn.Read(p)
+					if picked.Load() {
+						return afterRead(conn, n, err)
+					}
+					return n, err
+				},
 			}
-			return &tappedConn{Conn: conn, picks: picks, afterRead: afterRead}, nil
-		}
+		})
 	}
-}
-
-type tappedConn struct {
-	net.Conn
-	picks     func(written []byte) bool
-	afterRead func(conn net.Conn, n int, err error) (int, error)
-	picked    atomic.Bool
-}
-
-func (c *tappedConn) Write(p []byte) (int, error) {
-	if c.picks(p) {
-		c.picked.Store(true)
-	}
-	return c.Conn.Write(p)
-}
-
-func (c *tappedConn) Read(p []byte) (int, error) {
-	n, err := c.Conn.Read(p)
-	if c.picked.Load() {
-		return c.afterRead(c.Conn, n, err)
-	}
-	return n, err
 }
