@@ -28,11 +28,11 @@ type fakeConn struct {
 }
 
 func (c *fakeConn) Read(p []byte, _ time.Time) (int, error) {
-	for open := true; len(c.unread) == 0; {
+	for len(c.unread) == 0 {
+		var open bool
 		select {
 		case c.unread, open = <-c.replies:
 		case <-c.closed:
-			open = false
 		}
 		if !open {
 			return 0, io.EOF

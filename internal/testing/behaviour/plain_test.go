@@ -350,7 +350,7 @@ func TestAnOverloadedNodeSpendsItsCapacityOnCallsThatSucceed(t *testing.T) {
 	}
 }
 
-func TestHealthyTrafficLeavesAtMostSixConnectionsToANode(t *testing.T) {
+func TestHealthyTrafficTakesAtMostSixConnectionsToANode(t *testing.T) {
 	for _, distance := range []time.Duration{0, time.Millisecond, 100 * time.Millisecond} {
 		t.Run(distance.String(), func(t *testing.T) {
 			onOpen(t, func(t *testing.T, f *fixture) {
@@ -364,7 +364,7 @@ func TestHealthyTrafficLeavesAtMostSixConnectionsToANode(t *testing.T) {
 				check := func(after string, calls []timedCall) {
 					assertNoneFails(t, calls)
 					for _, addr := range f.cluster.Addrs() {
-						require.LessOrEqual(t, f.net.OpenConns(addr), 6, "after "+after)
+						require.LessOrEqual(t, f.net.Dials(addr), 6, "after "+after)
 					}
 				}
 				for _, ops := range kinds {

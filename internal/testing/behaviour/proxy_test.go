@@ -52,7 +52,7 @@ func TestAProxysErrorLeavesAWriteUnknown(t *testing.T) {
 			results, err := f.Do(t.Context(), []redisbatch.Op{
 				redisbatch.Put("a", nil, 0), redisbatch.Put("b", nil, 0), redisbatch.Put("c", nil, time.Hour), redisbatch.Delete("d"), redisbatch.Increment("n", 1, 0), redisbatch.Command("INCR", "m"), redisbatch.Get("e"),
 			})
-			assert.ErrorContains(t, err, reply)
+			assert.ErrorContains(t, err, strings.Replace(reply, "1", "***", 1), "a number may be data")
 			requireAll(t, redisbatch.Unknown, results[:6])
 			requireAll(t, redisbatch.Failed, results[6:])
 			assert.Equal(t, []string{"a", "b", "c", "m", "n"}, server.Keys())
