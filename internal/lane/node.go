@@ -124,11 +124,10 @@ func (n *Node) kick(l *lane, now time.Time) {
 		return
 	}
 	l.starting = true
-	crowded := l.window.load > 0
 	go func() {
-		if crowded {
-			runtime.Gosched() // The callers that are ready to run can then join this pipeline.
-		}
+		// The callers that are ready to run can then join this pipeline. They may be many
+		// with nothing on the wire, if they take longer over a reply than the node does.
+		runtime.Gosched()
 		now := time.Now()
 		n.mu.Lock()
 		defer n.mu.Unlock()
