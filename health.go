@@ -1,10 +1,8 @@
 package redisbatch
 
 import (
-	"cmp"
 	"context"
 	"errors"
-	"slices"
 	"sync"
 	"time"
 
@@ -19,22 +17,20 @@ func (c *Client) Ping(ctx context.Context) error {
 	if err := c.awaitTable(ctx, time.Now()); err != nil {
 		errs := []error{err}
 		if ctx.Err() != nil && !c.table.Loaded() { // The cause names no node, so name the seeds.
-			for n := range c.table.Roles() {
+			seeds, _ := c.table.Roles()
+			for _, n := range seeds {
 				errs = append(errs, &NodeError{n.Addr, ctx.Err()})
 			}
 		}
 		return errors.Join(errs...)
 	}
-	var primaries []*topology.Node
-	for n, role := range c.table.Roles() {
-		if role == topology.Primary {
-			primaries = append(primaries, n)
-		}
-	}
-	slices.SortFunc(primaries, func(a, b *topology.Node) int { return cmp.Compare(a.Addr, b.Addr) })
-	errs := make([]error, len(primaries))
+	nodes, roles := c.table.Roles()
+	errs := make([]error, len(nodes))
 	var asking sync.WaitGroup
-	for i, n := range primaries {
+	for i, n := range nodes {
+		if roles[n] != topology.Primary {
+			continue
+		}
 		asking.Go(func() {
 			if err := c.table.Ping(ctx, n); err != nil {
 				errs[i] = &NodeError{n.Addr, err}
@@ -72,16 +68,16 @@ type NodeStats struct {
 // the first call, and learns that a node is unhealthy only from calls or [Client.Ping].
 func (c *Client) Stats() []NodeStats {
 	var all []NodeStats
-	for n, role := range c.table.Roles() {
+	nodes, roles := c.table.Roles()
+	for _, n := range nodes {
 		s := n.Stats()
 		tracking := &n.Tracking
-		if conns := s.Conns + int(tracking.Conns.Load()); role != topology.NoRole || conns > 0 {
+		if conns := s.Conns + int(tracking.Conns.Load()); roles[n] != topology.NoRole || conns > 0 {
 			all = append(all, NodeStats{
-				Addr: n.Addr, Replica: role == topology.Replica, Healthy: s.Healthy, Conns: conns,
+				Addr: n.Addr, Replica: roles[n] == topology.Replica, Healthy: s.Healthy, Conns: conns,
 				Queued: s.Queued, InFlight: s.InFlight, Dials: s.Dials + int(tracking.Dials.Load()), Shed: s.Shed,
 			})
 		}
 	}
-	slices.SortFunc(all, func(a, b NodeStats) int { return cmp.Compare(a.Addr, b.Addr) })
 	return all
 }

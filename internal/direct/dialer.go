@@ -182,9 +182,13 @@ func (d *Dialer) Transport(addr string) lane.Transport {
 	}}
 }
 
-// DialRESP3 connects to addr, unless ctx ends or the Dialer is closed first.
+// DialRESP3 connects to addr, unless ctx ends or the Dialer is closed first. The socket is closed when ctx ends.
 func (d *Dialer) DialRESP3(ctx context.Context, addr string) (Session, error) {
-	return d.dial(ctx, addr, 3, new(lane.Progress))
+	session, err := d.dial(ctx, addr, 3, new(lane.Progress))
+	if err == nil {
+		context.AfterFunc(ctx, func() { _ = callback.Protect(session.Socket.Close) })
+	}
+	return session, err
 }
 
 // dial makes a connection to addr that the table admits. A protocol of 0 is that of the user's options.

@@ -28,7 +28,7 @@ type roundTrip func(commands ...[]string) ([][]resp.Value, error)
 func (d *Dialer) introduce(addr string, send roundTrip) (intro topology.Introduction, err error) {
 	t := d.Table
 	if d.myIDWorks.Load() {
-		if replies, err := send(clusterMyID); err != nil || t.Knows(string(replies[0][0].Data)) {
+		if replies, err := send(clusterMyID); err != nil || t.Knows(resp.Text(replies[0])) {
 			return intro, err
 		}
 	}
@@ -40,19 +40,17 @@ func (d *Dialer) introduce(addr string, send roundTrip) (intro topology.Introduc
 	if err != nil {
 		return intro, err
 	}
-	mode, role := topology.ParseHello(replies[0])
-	intro.Role = role
-	intro.ConnID = topology.Fields(replies[0])["id"]
+	intro = topology.ParseHello(replies[0])
 	switch {
-	case t != nil && mode == "sentinel":
+	case t != nil && intro.Mode == "sentinel":
 		return intro, fmt.Errorf("%w: it is a Sentinel, so add ?master_name= to the URL, or set MasterName", ErrWrongServer)
-	case t == nil && mode != "sentinel" && mode != "":
+	case t == nil && intro.Mode != "sentinel" && intro.Mode != "":
 		return intro, fmt.Errorf("%w: it is no Sentinel, so list the Sentinels, whose usual port is 26379, or drop the master's name", ErrWrongServer)
 	case len(d.seeds) == 0, t.Single() && replies[1][0].Kind == resp.Error:
 		return intro, nil
 	}
-	if id := replies[2][0]; id.Kind == resp.String {
-		intro.ID = string(id.Data)
+	if replies[2][0].Kind == resp.String {
+		intro.ID = resp.Text(replies[2])
 	}
 	view, err := d.layoutFrom(replies, addr)
 	intro.View = &view
@@ -69,8 +67,8 @@ func (d *Dialer) layoutFrom(replies [][]resp.Value, addr string) (topology.Layou
 	if replies[1][0].Kind != resp.Error {
 		return topology.ParseSlots(replies[1], addr)
 	}
-	refusal := string(replies[1][0].Data)
-	mode, _ := topology.ParseHello(replies[0])
+	refusal := resp.Text(replies[1])
+	mode := topology.ParseHello(replies[0]).Mode
 	switch code := errorreply.Code(refusal); {
 	case code == "NOAUTH", errorreply.Transient(refusal), code == "NOPERM" && (mode == "cluster" || mode == ""):
 		return topology.Layout{}, errorreply.New(refusal)

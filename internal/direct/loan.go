@@ -3,7 +3,11 @@ package direct
 import (
 	"cmp"
 	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
 	"net"
+	"regexp"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -17,6 +21,11 @@ import (
 
 // tlsAlert begins what a TLS server may send before it hangs up on plain text.
 const tlsAlert = 21
+
+var (
+	aboutDatabase = regexp.MustCompile(`(?i)\bselect\b|DB index`)
+	aboutPassword = regexp.MustCompile(`(?i)auth|password`)
+)
 
 // A loan is a socket that a go-redis client gets in place of a dial, through a hook.
 // The client cannot close it.
@@ -55,15 +64,30 @@ func (l *loan) Write(p []byte) (int, error) {
 
 func (*loan) Close() error { return nil }
 
-// explain is [login.explain] with the server's own reason, if it has given one. A server
-// that is full or in protected mode says so and hangs up. go-redis takes that for a
-// refusal of HELLO, goes on, and reports only the broken connection.
+// explain adds the stage and the likely cure to an error of the handshake, and takes any password out.
+//
+// A server that is full or in protected mode says so and hangs up. go-redis takes that for a
+// refusal of HELLO, goes on, and returns only the broken connection. So the first bytes are read too.
 func (l *loan) explain(err error) error {
 	first := *cmp.Or(l.first.Load(), new("?")) // Nothing has been read if the user's code failed first.
 	if line, _, _ := strings.Cut(first, "\r\n"); strings.HasPrefix(line, "-ERR max number of clients") || strings.HasPrefix(line, "-DENIED ") {
 		err = errorreply.New(line[1:])
 	}
-	return l.login.explain(err, first != "" && first[0] != tlsAlert)
+	var refusal string
+	if reply, ok := errors.AsType[redis.Error](err); ok {
+		refusal = reply.Error()
+	}
+	err = errorreply.Scrub(err)
+	_, secure := l.Conn.(*tls.Conn)
+	switch {
+	case aboutDatabase.MatchString(refusal):
+		return fmt.Errorf("database: %w: most clusters have only database 0, and any other needs +select", err)
+	case aboutPassword.MatchString(refusal):
+		return fmt.Errorf("login: %w: %s", err, l.login.dialer.loginAdvice)
+	case !secure && (first == "" || first[0] == tlsAlert):
+		return fmt.Errorf("login: %w: the server hung up without a word: if it uses TLS, write rediss:// or set TLSConfig", err)
+	}
+	return fmt.Errorf("login: %w", err)
 }
 
 // through lends l to client, and returns a way to send commands with it. The first
@@ -73,12 +97,14 @@ func (l *loan) through(client *redis.Client) roundTrip {
 	client.AddHook(l)
 	ctx := l.login.ctx
 	opts := client.Options()
-	var setUp redis.Options    // what is left for the first round trip to do
+	setUp := redis.Options{DisableIdentity: opts.DisableIdentity} // what is left for the first round trip to do
+	opts.DisableIdentity = true
 	if opts.OnConnect == nil { // which must find these done
-		setUp.DB, opts.DB = opts.DB, 0
-		setUp.ClientName, opts.ClientName = opts.ClientName, ""
+		setUp.DB = opts.DB
+		setUp.ClientName = opts.ClientName
+		opts.DB = 0
+		opts.ClientName = ""
 	}
-	setUp.DisableIdentity, opts.DisableIdentity = opts.DisableIdentity, true
 
 	return func(commands ...[]string) ([][]resp.Value, error) {
 		pipe := client.Pipeline()
@@ -105,7 +131,7 @@ func (l *loan) through(client *redis.Client) roundTrip {
 		setUp = redis.Options{DisableIdentity: true}
 		_, _ = pipe.Exec(ctx) // Each command has its own error, and the library's name may be refused.
 
-		var values []resp.Value
+		var replies [][]resp.Value
 		for _, cmd := range sent {
 			if cmd.Err() != nil {
 				return nil, l.explain(cmd.Err())
@@ -114,15 +140,13 @@ func (l *loan) through(client *redis.Client) roundTrip {
 			if err != nil || whole != 1 {
 				return nil, resp.ErrProtocol
 			}
-			if text := string(reply[0].Data); reply[0].Kind == resp.Error && errorreply.Code(text) == "NOAUTH" {
+			if errorreply.Code(resp.ErrorText(reply)) == "NOAUTH" {
 				return nil, l.explain(errorreply.New("NOAUTH Authentication required."))
 			}
-			values = append(values, reply...)
+			replies = append(replies, reply)
 		}
-		replies := topology.Split(values)
-		mode, _ := topology.ParseHello(replies[0])
 		for _, cmd := range required {
-			if cmd.Err() != nil && mode != "sentinel" { // That is the worse mistake.
+			if cmd.Err() != nil && topology.ParseHello(replies[0]).Mode != "sentinel" { // That is the worse mistake.
 				return nil, l.explain(cmd.Err())
 			}
 		}

@@ -8,14 +8,12 @@ import (
 	"net"
 	"net/http/httptrace"
 	"os"
-	"regexp"
 	"sync/atomic"
 	"time"
 
 	"github.com/redis/go-redis/v9"
 
 	"github.com/redisbatch/redisbatch/internal/callback"
-	"github.com/redisbatch/redisbatch/internal/errorreply"
 	"github.com/redisbatch/redisbatch/internal/lane"
 	"github.com/redisbatch/redisbatch/internal/topology"
 )
@@ -25,9 +23,6 @@ var (
 
 	// A server without TLS takes the start of a TLS handshake for half a command, and waits.
 	errNoTLS = errors.New("TLS: the handshake has not finished: if the server does not use TLS, write redis:// or drop TLSConfig")
-
-	aboutDatabase = regexp.MustCompile(`(?i)\bselect\b|DB index`)
-	aboutPassword = regexp.MustCompile(`(?i)auth|password`)
 )
 
 // A login is one attempt to make a connection. It calls the user's code, which may
@@ -145,24 +140,4 @@ func (l *login) dial(opts *redis.Options) (net.Conn, error) {
 		return nil, fmt.Errorf("%w: %w", errNoTLS, err)
 	}
 	return nil, fmt.Errorf("dial: %w: check the address, and that the server is running", err)
-}
-
-// explain adds the stage and the likely cure to an error of the handshake, and takes any
-// password out. heard says that the server has sent something.
-func (l *login) explain(err error, heard bool) error {
-	var refusal string
-	if reply, ok := errors.AsType[redis.Error](err); ok {
-		refusal = reply.Error()
-	}
-	err = errorreply.Scrub(err)
-	_, secure := l.session.Socket.(*tls.Conn)
-	switch {
-	case aboutDatabase.MatchString(refusal):
-		return fmt.Errorf("database: %w: most clusters have only database 0, and any other needs +select", err)
-	case aboutPassword.MatchString(refusal):
-		return fmt.Errorf("login: %w: %s", err, l.dialer.loginAdvice)
-	case !heard && !secure:
-		return fmt.Errorf("login: %w: the server hung up without a word: if it uses TLS, write rediss:// or set TLSConfig", err)
-	}
-	return fmt.Errorf("login: %w", err)
 }

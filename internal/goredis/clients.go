@@ -129,10 +129,10 @@ func (c *clients) discover() <-chan struct{} {
 	return c.discovery
 }
 
-func (c *clients) discoverIfDue(now time.Time) {
+func (c *clients) discoverIfDue() {
 	interval := c.cluster.Options().ClusterStateReloadInterval
 	c.mu.RLock()
-	due := now.Sub(c.discoveredAt) > interval/2
+	due := time.Since(c.discoveredAt) > interval/2
 	c.mu.RUnlock()
 	if due {
 		c.discover()

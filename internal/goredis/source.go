@@ -18,7 +18,6 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/redis/go-redis/v9"
 
@@ -93,7 +92,7 @@ func (c *Cluster) primaryOf(slot int) (*redis.Client, error) {
 func (c *Cluster) Layout(ctx context.Context, t *topology.Table) (topology.Layout, error) {
 	c.table.Store(t)
 	if t.Loaded() {
-		c.clients.discoverIfDue(time.Now())
+		c.clients.discoverIfDue()
 		layout, err := c.ask(ctx, t)
 		if err != nil {
 			// go-redis believes any seed, so its table counts only when ours is of no more use.

@@ -60,7 +60,8 @@ func matchClass(class string, b byte) (rest string, ok bool) {
 			size = 3
 		}
 		// Servers compare C chars, which are signed on x86.
-		from, to := int8(low), int8(class[size-1])
+		from := int8(low)
+		to := int8(class[size-1])
 		ok = ok || (min(from, to) <= int8(b) && int8(b) <= max(from, to))
 		class = class[size:]
 	}

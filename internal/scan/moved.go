@@ -18,7 +18,7 @@ const maxHops = 8
 // listEach lists slots one by one, and then scans for those that are too large.
 func (w *walk) listEach(ctx context.Context, addr string, slots topology.SlotSet) error {
 	var large topology.SlotSet
-	for slot := range slots.All() {
+	for slot := range slots.All {
 		if w.nodes.ownerOf(slot) != addr { // The node has failed over meanwhile.
 			continue
 		}

@@ -143,7 +143,7 @@ func firstError(addr string, replies [][]resp.Value) error {
 		if reply[0].Kind != resp.Error {
 			continue
 		}
-		if text := string(reply[0].Data); i > 0 || errorreply.Code(text) == "NOPERM" || errorreply.Transient(text) {
+		if text := resp.Text(reply); i > 0 || errorreply.Code(text) == "NOPERM" || errorreply.Transient(text) {
 			return &topology.Error{Addr: addr, Err: errorreply.New(text)}
 		}
 	}
@@ -152,7 +152,7 @@ func firstError(addr string, replies [][]resp.Value) error {
 
 // infoField returns what follows name on its line of a reply to INFO, or "".
 func infoField(reply []resp.Value, name string) string {
-	_, rest, _ := strings.Cut(string(reply[0].Data), name)
+	_, rest, _ := strings.Cut(resp.Text(reply), name)
 	value, _, _ := strings.Cut(rest, "\n")
 	return strings.TrimSpace(value)
 }
@@ -177,7 +177,7 @@ func (n *nodes) ownerOf(slot int) string {
 }
 
 func (n *nodes) ownsAny(addr string, slots topology.SlotSet) bool {
-	for slot := range slots.All() {
+	for slot := range slots.All {
 		if n.ownerOf(slot) == addr {
 			return true
 		}

@@ -87,7 +87,7 @@ func (w *walk) scanTo(emit func(context.Context, *page) error) pass {
 				}
 			}
 			unsent = &page{fields[1], seen.kept}
-			cursor = string(fields[0][0].Data)
+			cursor = resp.Text(fields[0])
 			if cursor == "0" || seen.kept.IsEmpty() {
 				return seen, emit(ctx, unsent)
 			}

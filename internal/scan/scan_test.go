@@ -10,7 +10,7 @@ import (
 	"github.com/redisbatch/redisbatch/internal/topology"
 )
 
-func slotsOf(s topology.SlotSet) []int { return slices.Collect(s.All()) }
+func slotsOf(s topology.SlotSet) []int { return slices.Collect(s.All) }
 
 func TestAViewTellsWholeSlotsFromOpenOnes(t *testing.T) {
 	const text = "b 10.0.0.2:7002@17002,myself.example master - 0 1 2 connected 10-16383\n" +

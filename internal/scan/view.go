@@ -76,7 +76,7 @@ func (v *view) addrOf(wanted func(topology.Member) bool) string {
 // groupSlots splits slots by address. It leaves out those whose address is "".
 func groupSlots(slots topology.SlotSet, addrOf func(slot int) string) map[string]*topology.SlotSet {
 	groups := map[string]*topology.SlotSet{}
-	for slot := range slots.All() {
+	for slot := range slots.All {
 		addr := addrOf(slot)
 		if addr == "" {
 			continue

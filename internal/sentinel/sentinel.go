@@ -140,9 +140,11 @@ func (s *Source) steer(t *topology.Table, applied topology.Layout) {
 		} else {
 			primary.Fence(nil)
 		}
-		if awaited != promoted && awaited != "" && isPrimary(ctx, t.Node(awaited)) {
-			promoted = awaited
-			continue
+		if awaited != promoted && awaited != "" {
+			if role, _ := t.Node(awaited).CheckRole(ctx, interval/4); role == topology.Primary {
+				promoted = awaited
+				continue
+			}
 		}
 		select {
 		case <-s.news:
@@ -150,13 +152,6 @@ func (s *Source) steer(t *topology.Table, applied topology.Layout) {
 		case <-ctx.Done():
 		}
 	}
-}
-
-func isPrimary(ctx context.Context, n *topology.Node) bool {
-	ctx, cancel := context.WithTimeout(ctx, interval/4)
-	defer cancel()
-	role, _ := n.CheckRole(ctx)
-	return role == topology.Primary
 }
 
 func (s *Source) record(seed string, a answer) {

@@ -1,6 +1,7 @@
 package sentinel
 
 import (
+	"bufio"
 	"context"
 	"fmt"
 	"math/rand/v2"
@@ -49,7 +50,7 @@ func (w *watcher) run() {
 func (w *watcher) follow(parent context.Context, addr string) error {
 	ctx, end := context.WithCancelCause(parent)
 	defer end(nil)
-	socket, err := w.dial(ctx, addr)
+	session, err := w.sentinels.DialRESP3(ctx, addr)
 	if err != nil {
 		return err
 	}
@@ -57,7 +58,7 @@ func (w *watcher) follow(parent context.Context, addr string) error {
 	go callback.Run(func() error { return w.listen(ctx, addr, notices) }, end)
 	for {
 		timeout := time.AfterFunc(replyTimeout, func() { end(os.ErrDeadlineExceeded) })
-		replies, err := ask(socket, w.name)
+		replies, err := ask(session.Socket, w.name)
 		timeout.Stop()
 		if err != nil {
 			end(err)
@@ -77,25 +78,16 @@ func (w *watcher) follow(parent context.Context, addr string) error {
 	}
 }
 
-// dial returns a connection that is closed when ctx ends.
-func (w *watcher) dial(ctx context.Context, addr string) (net.Conn, error) {
-	session, err := w.sentinels.DialRESP3(ctx, addr)
-	if err == nil {
-		context.AfterFunc(ctx, func() { _ = callback.Protect(session.Socket.Close) })
-	}
-	return session.Socket, err
-}
-
 // listen signals each time that the Sentinel announces a step of a failover. The reply to
 // SUBSCRIBE counts as a notice, so none is missed before it.
 func (w *watcher) listen(ctx context.Context, addr string, notices chan<- struct{}) error {
-	socket, err := w.dial(ctx, addr)
+	session, err := w.sentinels.DialRESP3(ctx, addr)
 	if err != nil {
 		return err
 	}
-	_, err = socket.Write(resp.AppendCommand(nil, "subscribe", "+selected-slave", "+promoted-slave", "+switch-master"))
+	_, err = session.Socket.Write(resp.AppendCommand(nil, "subscribe", "+selected-slave", "+promoted-slave", "+switch-master"))
 	for buffer := make([]byte, 1<<10); err == nil; {
-		_, err = socket.Read(buffer)
+		_, err = session.Socket.Read(buffer)
 		select {
 		case notices <- struct{}{}:
 		default:
@@ -112,31 +104,22 @@ func ask(socket net.Conn, name string) ([][]resp.Value, error) {
 		request = resp.AppendCommand(request, "sentinel", subcommand, name)
 	}
 	_, err := socket.Write(request)
-	var (
-		decoder resp.Decoder
-		values  []resp.Value
-	)
-	buffer := make([]byte, 4<<10)
-	for want := len(subcommands); want > 0 && err == nil; {
-		var n, whole int
-		if n, err = socket.Read(buffer); err == nil {
-			values, _, whole, err = decoder.Decode(values, buffer[:n], want)
-			want -= whole
-		}
+	var decoder resp.Decoder
+	reader := bufio.NewReader(socket)
+	replies := make([][]resp.Value, len(subcommands))
+	for i := 0; i < len(replies) && err == nil; i++ {
+		replies[i], err = decoder.Read(reader)
 	}
-	if err != nil {
-		return nil, err
-	}
-	return topology.Split(values), nil
+	return replies, err
 }
 
 // read turns the replies of the Sentinel at from into its answer, and notes its peers. A
 // user who may ask only for the primary's address does without the rest.
 func (w *watcher) read(replies [][]resp.Value, from string) (a answer, err error) {
-	state := topology.Fields(replies[0])
+	state := resp.Fields(replies[0])
 	named := replies[1]
 	if named[0].Kind == resp.Error {
-		return a, errorreply.New(string(named[0].Data))
+		return a, errorreply.New(resp.Text(named))
 	} else if len(named) != 3 {
 		return a, fmt.Errorf("%w: no master is named %s", direct.ErrWrongServer, w.name)
 	}
@@ -150,9 +133,9 @@ func (w *watcher) read(replies [][]resp.Value, from string) (a answer, err error
 	a.Layout.Epoch, _ = strconv.ParseUint(state["config-epoch"], 10, 64)
 	a.Layout.Voters = 1 + int(replies[3][0].Len)
 
-	follows := map[string]string{} // by replica, if its link is up
+	follows := map[string]string{} // by replica, while it is connected to its primary
 	for _, reply := range resp.Elements(replies[2]) {
-		replica := topology.Fields(reply)
+		replica := resp.Fields(reply)
 		addr := addrOf(replica["ip"], replica["port"])
 		if strings.Contains(replica["flags"], "promoted") && addr != primary.Addr {
 			a.chosen = addr
@@ -178,7 +161,7 @@ func (w *watcher) read(replies [][]resp.Value, from string) (a answer, err error
 
 	w.peers = nil
 	for _, reply := range resp.Elements(replies[3]) {
-		peer := topology.Fields(reply)
+		peer := resp.Fields(reply)
 		if addr := addrOf(peer["ip"], peer["port"]); working(peer) && !slices.Contains(w.seeds, addr) {
 			w.peers = append(w.peers, addr)
 		}

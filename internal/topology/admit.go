@@ -7,6 +7,7 @@ var ErrReplica = errors.New("role: the server is a replica now: have the address
 
 // An Introduction is what a server has said of itself in a handshake.
 type Introduction struct {
+	Mode   string  // HELLO's: standalone, cluster or sentinel; "" if it would not say
 	Role   Role    // NoRole if it is a cluster node, or would not say
 	ConnID string  // HELLO's id, which the server has given the connection
 	ID     string  // "" if it would not say

@@ -62,10 +62,8 @@ func (t *Table) Decide(ctx context.Context, seeds []string, answers []Answer, pe
 	// a split brain, so to go back takes most of all the Sentinels, for longer than they take to agree.
 	var role Role
 	if successor := b.successor(); chosen == nil && successor != nil && !b.first() {
-		ctx, cancel := context.WithTimeout(ctx, refreshTimeout)
-		defer cancel()
 		var err error
-		role, err = t.owners.get(0).CheckRole(ctx)
+		role, err = t.owners.get(0).CheckRole(ctx, refreshTimeout)
 		b.alive = err == nil
 		if successor.ours {
 			b.alive = role != Replica && 2*successor.bySeeds <= successor.Layout.Voters

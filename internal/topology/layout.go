@@ -104,8 +104,8 @@ func ParseSlots(reply []resp.Value, from string) (Layout, error) {
 		if len(fields) < 3 {
 			return Layout{}, ErrNoLayout
 		}
-		start, startErr := strconv.Atoi(string(fields[0][0].Data))
-		end, endErr := strconv.Atoi(string(fields[1][0].Data))
+		start, startErr := strconv.Atoi(resp.Text(fields[0]))
+		end, endErr := strconv.Atoi(resp.Text(fields[1]))
 		if startErr != nil || endErr != nil {
 			return Layout{}, ErrNoLayout
 		}
@@ -115,27 +115,18 @@ func ParseSlots(reply []resp.Value, from string) (Layout, error) {
 			if len(node) < 2 {
 				return Layout{}, ErrNoLayout
 			}
-			parsed := redis.ClusterNode{Addr: string(node[0][0].Data) + ":" + string(node[1][0].Data)}
+			parsed := redis.ClusterNode{Addr: resp.Text(node[0]) + ":" + resp.Text(node[1])}
 			if len(node) > 2 {
-				parsed.ID = string(node[2][0].Data)
+				parsed.ID = resp.Text(node[2])
 			}
 			if len(node) > 3 {
-				parsed.NetworkingMetadata = Fields(node[3])
+				parsed.NetworkingMetadata = resp.Fields(node[3])
 			}
 			slot.Nodes = append(slot.Nodes, parsed)
 		}
 		slots = append(slots, slot)
 	}
 	return FromSlots(slots, from)
-}
-
-// Fields reads a reply that has names and values in turn. Any other has none.
-func Fields(reply []resp.Value) map[string]string {
-	fields := map[string]string{}
-	for pair := range slices.Chunk(resp.Elements(reply), 2) {
-		fields[string(pair[0][0].Data)] = string(pair[len(pair)-1][0].Data)
-	}
-	return fields
 }
 
 // Resolve returns the address to dial for one that the node at from has announced,

@@ -140,7 +140,7 @@ func (n *Node) Ask(ctx context.Context, commands ...[]string) ([][]resp.Value, e
 		n.Exchange(ctx, c)
 		switch c.Outcome {
 		case lane.Answered:
-			return Split(c.Values), nil
+			return split(c.Values), nil
 		case lane.Withdrawn:
 			return nil, &Error{n.Addr, ctx.Err()}
 		case lane.Recalled:
@@ -150,8 +150,8 @@ func (n *Node) Ask(ctx context.Context, commands ...[]string) ([][]resp.Value, e
 	}
 }
 
-// Split returns each of the complete replies in values.
-func Split(values []resp.Value) (replies [][]resp.Value) {
+// split returns each of the complete replies in values.
+func split(values []resp.Value) (replies [][]resp.Value) {
 	for len(values) > 0 {
 		var reply []resp.Value
 		reply, values = resp.Cut(values)

@@ -1,9 +1,9 @@
 package topology
 
 import (
-	"bytes"
 	"context"
 	"errors"
+	"strings"
 
 	"github.com/redisbatch/redisbatch/internal/errorreply"
 	"github.com/redisbatch/redisbatch/internal/resp"
@@ -38,13 +38,13 @@ func (t *Table) Ping(ctx context.Context, n *Node) error {
 	if _, err := n.judgeRole(replies[0]); err != nil {
 		return err
 	}
-	if bytes.Contains(replies[0][0].Data, []byte("cluster_state:fail")) {
+	if strings.Contains(resp.Text(replies[0]), "cluster_state:fail") {
 		return errClusterDown
 	}
-	switch pong := refusal(replies[1]); {
+	switch pong := resp.ErrorText(replies[1]); {
 	case pong != "" && errorreply.Code(pong) != "NOPERM":
 		return errorreply.New(pong)
-	case pong == "" && errorreply.Code(refusal(replies[0])) != "NOPERM":
+	case pong == "" && errorreply.Code(resp.ErrorText(replies[0])) != "NOPERM":
 		return nil
 	}
 
@@ -53,7 +53,7 @@ func (t *Table) Ping(ctx context.Context, n *Node) error {
 		return errors.Unwrap(err)
 	}
 	for _, reply := range replies {
-		if text := refusal(reply); errorreply.Transient(text) && !errorreply.IsRedirect(text) {
+		if text := resp.ErrorText(reply); errorreply.Transient(text) && !errorreply.IsRedirect(text) {
 			return errorreply.New(text)
 		}
 	}
@@ -61,12 +61,4 @@ func (t *Table) Ping(ctx context.Context, n *Node) error {
 		return errClusterDown
 	}
 	return nil
-}
-
-// refusal returns the text of an error reply, and "" for any other.
-func refusal(reply []resp.Value) string {
-	if reply[0].Kind != resp.Error {
-		return ""
-	}
-	return string(reply[0].Data)
 }

@@ -76,11 +76,6 @@ func (r *refresh) wait(ctx context.Context) (Layout, error) {
 	}
 }
 
-func (r *refresher) init(t *Table) {
-	r.table = t
-	r.ctx, r.cancel = context.WithCancelCause(context.Background())
-}
-
 // ifDue has the table refreshed if it is old.
 func (r *refresher) ifDue(ctx context.Context, now time.Time) {
 	due := r.due.Load()
@@ -170,7 +165,7 @@ func (r *refresher) update() (Layout, error) {
 		defer func() { r.askedAt = time.Now() }()
 		for _, n := range t.allNodes() {
 			if n.primary.Load() && n.roles.wasPrimary.Load() {
-				go r.checkRole(n)
+				go func() { _, _ = n.CheckRole(r.ctx, refreshTimeout) }() // Calls meet the error themselves, when they dial again.
 			}
 		}
 		if t.Single() {
@@ -184,10 +179,4 @@ func (r *refresher) update() (Layout, error) {
 		t.Apply(layout)
 	}
 	return layout, err
-}
-
-func (r *refresher) checkRole(n *Node) {
-	ctx, cancel := context.WithTimeout(r.ctx, refreshTimeout)
-	defer cancel()
-	_, _ = n.CheckRole(ctx) // Calls meet the error themselves, when they dial again.
 }

@@ -1,8 +1,8 @@
 package topology
 
 import (
-	"bytes"
 	"context"
+	"strings"
 	"sync/atomic"
 	"time"
 
@@ -15,7 +15,7 @@ import (
 const replicationLease = 2 * checkInterval
 
 // A replication is what is known of a replica's connection to its primary. A replica
-// whose link is down goes on answering reads, with data that grows ever older.
+// that has lost it goes on answering reads, with data that grows ever older.
 //
 // Timers set its flags, so that choosing a replica need not read the clock. The
 // zero replication is taken to be up, and is due for a check.
@@ -42,12 +42,12 @@ func (r *replication) check(n *Node) {
 	}
 	next := refreshInterval
 	if replies, err := n.Ask(ctx, []string{"info", "replication"}); err == nil {
-		switch reply := replies[0][0]; {
-		case reply.Kind != resp.Error:
+		switch text := resp.Text(replies[0]); {
+		case replies[0][0].Kind != resp.Error:
 			r.lease.Load().Reset(replicationLease)
-			r.down.Store(bytes.Contains(reply.Data, []byte("master_link_status:down")))
+			r.down.Store(strings.Contains(text, "master_link_status:down"))
 			next = checkInterval
-		case !errorreply.Transient(string(reply.Data)): // the user may not ask, so the replica is trusted
+		case !errorreply.Transient(text): // the user may not ask, so the replica is trusted
 			r.lease.Load().Stop()
 			r.down.Store(false)
 			next = forgetAfter

@@ -1,8 +1,12 @@
 package topology
 
 import (
+	"cmp"
 	"context"
+	"maps"
+	"slices"
 	"sync/atomic"
+	"time"
 
 	"github.com/redisbatch/redisbatch/internal/resp"
 )
@@ -26,12 +30,13 @@ var Hello = []string{"hello"}
 
 // ParseHello reads the reply to [Hello]. A cluster node has NoRole here: once it is
 // demoted it redirects, so it needs no watching.
-func ParseHello(reply []resp.Value) (mode string, role Role) {
-	fields := Fields(reply)
-	if mode = fields["mode"]; mode != "cluster" {
-		role = map[string]Role{"master": Primary, "replica": Replica}[fields["role"]]
+func ParseHello(reply []resp.Value) Introduction {
+	fields := resp.Fields(reply)
+	intro := Introduction{Mode: fields["mode"], ConnID: fields["id"]}
+	if intro.Mode != "cluster" {
+		intro.Role = map[string]Role{"master": Primary, "replica": Replica}[fields["role"]]
 	}
-	return mode, role
+	return intro
 }
 
 // A roleHistory is what the servers at one address have said that they are.
@@ -70,7 +75,9 @@ func (h *roleHistory) readerEndpoint() bool {
 // CheckRole asks the server for its role. If it is the table's primary and has been demoted,
 // the error is [ErrReplica], and its connections are retired: the address may lead to the
 // successor by now.
-func (n *Node) CheckRole(ctx context.Context) (Role, error) {
+func (n *Node) CheckRole(ctx context.Context, timeout time.Duration) (Role, error) {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
 	replies, err := n.Ask(ctx, Hello)
 	if err != nil {
 		return NoRole, err
@@ -79,19 +86,19 @@ func (n *Node) CheckRole(ctx context.Context) (Role, error) {
 }
 
 func (n *Node) judgeRole(hello []resp.Value) (Role, error) {
-	_, role := ParseHello(hello)
-	n.roles.checkedID.Store(Fields(hello)["id"])
-	n.roles.note(role)
-	if role == Replica && n.primary.Load() && n.roles.wasPrimary.Load() {
+	intro := ParseHello(hello)
+	n.roles.checkedID.Store(intro.ConnID)
+	n.roles.note(intro.Role)
+	if intro.Role == Replica && n.primary.Load() && n.roles.wasPrimary.Load() {
 		n.DropIdle()
-		return role, ErrReplica
+		return Replica, ErrReplica
 	}
-	return role, nil
+	return intro.Role, nil
 }
 
-// Roles returns every node that t knows. It does no I/O.
-func (t *Table) Roles() map[*Node]Role {
-	roles := map[*Node]Role{}
+// Roles returns every node that t knows, in the order of their addresses, and the role of each. It does no I/O.
+func (t *Table) Roles() (nodes []*Node, roles map[*Node]Role) {
+	roles = map[*Node]Role{}
 	for _, n := range t.allNodes() {
 		roles[n] = NoRole
 		if t.members.Load().lists(n.Addr) {
@@ -101,5 +108,5 @@ func (t *Table) Roles() map[*Node]Role {
 	for owner := range t.owners.all {
 		roles[owner] = Primary
 	}
-	return roles
+	return slices.SortedFunc(maps.Keys(roles), func(a, b *Node) int { return cmp.Compare(a.Addr, b.Addr) }), roles
 }

@@ -1,9 +1,6 @@
 package topology
 
-import (
-	"iter"
-	"math/bits"
-)
+import "math/bits"
 
 // A SlotSet has a bit for each slot. The zero value is empty.
 type SlotSet [NumSlots / 64]uint64
@@ -41,13 +38,11 @@ func (s *SlotSet) Count() (n int) {
 }
 
 // All yields the slots in ascending order.
-func (s *SlotSet) All() iter.Seq[int] {
-	return func(yield func(int) bool) {
-		for i, word := range s {
-			for ; word != 0; word &= word - 1 {
-				if !yield(64*i + bits.TrailingZeros64(word)) {
-					return
-				}
+func (s *SlotSet) All(yield func(slot int) bool) {
+	for i, word := range s {
+		for ; word != 0; word &= word - 1 {
+			if !yield(64*i + bits.TrailingZeros64(word)) {
+				return
 			}
 		}
 	}
@@ -55,7 +50,7 @@ func (s *SlotSet) All() iter.Seq[int] {
 
 // First returns the lowest slot, or -1.
 func (s *SlotSet) First() int {
-	for slot := range s.All() {
+	for slot := range s.All {
 		return slot
 	}
 	return -1

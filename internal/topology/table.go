@@ -81,7 +81,8 @@ func New(source Source, cfg Config) *Table {
 	t.changed.Store(new(make(chan struct{})))
 	t.owners.init()
 	t.members.Store(&membership{})
-	t.refresher.init(t)
+	t.refresher.table = t
+	t.refresher.ctx, t.refresher.cancel = context.WithCancelCause(context.Background())
 	return t
 }
 

@@ -1,14 +1,13 @@
 package track
 
 import (
+	"bufio"
 	"context"
 	"fmt"
 	"net"
 	"strings"
-	"sync"
 	"time"
 
-	"github.com/redisbatch/redisbatch/internal/callback"
 	"github.com/redisbatch/redisbatch/internal/errorreply"
 	"github.com/redisbatch/redisbatch/internal/resp"
 )
@@ -20,47 +19,25 @@ type conn struct {
 	socket  net.Conn
 	ctx     context.Context // Its cause is why the conn has ended.
 	fail    context.CancelCauseFunc
-	replies chan []resp.Value
-}
-
-// openConn starts the goroutine that reads from socket, as one of running.
-func openConn(ctx context.Context, running *sync.WaitGroup, socket net.Conn, onPush func([]resp.Value)) *conn {
-	c := &conn{socket: socket, replies: make(chan []resp.Value, 1)}
-	c.ctx, c.fail = context.WithCancelCause(ctx)
-	context.AfterFunc(c.ctx, func() { _ = callback.Protect(socket.Close) })
-	running.Go(func() { callback.Run(func() error { return c.read(onPush) }, c.fail) })
-	return c
+	replies chan []resp.Value // It has room for one.
 }
 
 func (c *conn) read(onPush func([]resp.Value)) error {
 	decoder := resp.Decoder{Pushes: resp.KeepPushes}
-	buffer := make([]byte, 16<<10)
-	var values []resp.Value
+	reader := bufio.NewReaderSize(c.socket, 16<<10)
 	for {
-		n, readErr := c.socket.Read(buffer)
-		for rest := buffer[:n]; len(rest) > 0; {
-			var used, complete int
-			var err error
-			if values, used, complete, err = decoder.Decode(values, rest, 1); err != nil {
-				return err
-			}
-			rest = rest[used:]
-			if complete == 0 {
-				continue
-			}
-			if values[0].Kind == resp.Push {
-				onPush(values)
-			} else {
-				select {
-				case c.replies <- values:
-				default:
-					return resp.ErrProtocol // No command asked for it.
-				}
-			}
-			values = nil
+		reply, err := decoder.Read(reader)
+		if err != nil {
+			return err
 		}
-		if readErr != nil {
-			return readErr
+		if reply[0].Kind == resp.Push {
+			onPush(reply)
+			continue
+		}
+		select {
+		case c.replies <- reply:
+		default:
+			return resp.ErrProtocol // No command asked for it.
 		}
 	}
 }
@@ -79,7 +56,7 @@ func (c *conn) ask(command ...string) ([]resp.Value, error) {
 		if reply[0].Kind != resp.Error {
 			return reply, nil
 		}
-		err = errorreply.New(string(reply[0].Data))
+		err = errorreply.New(resp.Text(reply))
 	case <-c.ctx.Done():
 		err = context.Cause(c.ctx)
 	}
@@ -89,10 +66,8 @@ func (c *conn) ask(command ...string) ([]resp.Value, error) {
 // checkPrimary asks for the server's role with HELLO, which every user may send.
 func (c *conn) checkPrimary() error {
 	reply, err := c.ask("hello", "3")
-	for i := 1; i+1 < len(reply); i++ {
-		if string(reply[i].Data) == "role" && string(reply[i+1].Data) == "replica" {
-			return errReplica
-		}
+	if err == nil && resp.Fields(reply)["role"] == "replica" {
+		return errReplica
 	}
 	return err
 }

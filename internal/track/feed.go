@@ -70,6 +70,8 @@ func (f *feed) onError(err error) { f.tracker.onError(&topology.Error{Addr: f.ad
 
 // serve tracks on one connection, and returns why it has ended.
 func (f *feed) serve(ctx context.Context) error {
+	ctx, fail := context.WithCancelCause(ctx)
+	defer fail(net.ErrClosed)
 	cfg := &f.tracker.cfg
 	counts := &cfg.Table.Node(f.addr).Tracking
 	counts.Dials.Add(1)
@@ -79,8 +81,8 @@ func (f *feed) serve(ctx context.Context) error {
 	}
 	counts.Conns.Add(1)
 	defer counts.Conns.Add(-1)
-	c := openConn(ctx, &f.tracker.running, session.Socket, f.onPush)
-	defer c.fail(net.ErrClosed)
+	c := &conn{socket: session.Socket, ctx: ctx, fail: fail, replies: make(chan []resp.Value, 1)}
+	f.tracker.running.Go(func() { callback.Run(func() error { return c.read(f.onPush) }, fail) })
 
 	// go-redis falls back on RESP2 silently, and a server accepts CLIENT
 	// TRACKING there but sends no notices. So RESP3 is asked for again.
@@ -111,7 +113,7 @@ func (f *feed) serve(ctx context.Context) error {
 			return err
 		}
 		roundTrip = time.Since(sent)
-		sleep(c.ctx, heartbeat)
+		sleep(ctx, heartbeat)
 	}
 	return errNewCredentials
 }
@@ -127,7 +129,7 @@ func (f *feed) clusterHeartbeat(c *conn, sent time.Time, roundTrip time.Duration
 	if err != nil {
 		return err
 	}
-	members, err := topology.ParseMembers(string(reply[0].Data), f.addr)
+	members, err := topology.ParseMembers(resp.Text(reply), f.addr)
 	if err == nil {
 		f.tracker.recordMembers(f, sent, members)
 	}
