@@ -183,7 +183,12 @@ func (r *retrier) charge(s *setback) {
 	case s.remedy == logInAgain && item.Hops > 0, s.remedy == retryLater && int(item.Attempts)+1 >= r.client.opts.MaxAttempts:
 		s.remedy = giveUp
 	case s.remedy >= replan && item.Hops >= maxHops:
-		s.failure = *newFailure(r.node, giveUp, ErrMoved)
+		// A script that reads an undeclared key of another node has the error of a moving slot each time.
+		if _, byScript := errors.AsType[scriptError](s.cause); byScript {
+			s.remedy = giveUp
+		} else {
+			s.failure = *newFailure(r.node, giveUp, ErrMoved)
+		}
 	case s.remedy >= replan:
 		item.Hops++
 		item.Alone = item.Alone || s.remedy == sendAlone

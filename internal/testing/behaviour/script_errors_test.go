@@ -56,3 +56,17 @@ func TestThePrimaryConfirmsAnEvalROThatLacksAKeyOnAReplica(t *testing.T) {
 		}
 	})
 }
+
+// The server's words for an undeclared key are those for a key that has just expired in a migrating slot.
+func TestAnEvalROThatReadsAKeyOfAnotherNodeKeepsItsError(t *testing.T) {
+	rig.EachWay(t, func(t *testing.T, way rig.Way) {
+		cluster := rig.SharedReal(t)
+		f := newFixture(t, way, cluster, nil)
+		skipWithoutEvalRO(t, f)
+		declared, other := rig.KeysOn(cluster, 0, 1, "key"), rig.KeysOn(cluster, 1, 1, "key")
+		result := f.DoOne(t.Context(), redisbatch.EvalRO(`return redis.call('GET', ARGV[1])`, declared, other))
+		assert.Equal(t, redisbatch.Failed, result.Status)
+		assert.ErrorContains(t, result.Err, "non local key")
+		assert.False(t, redisbatch.Retryable(result.Err), result.Err)
+	})
+}
