@@ -40,9 +40,10 @@ type Dialer struct {
 	loginAdvice string
 	urlHost     string
 
-	seeds     []string // nil unless the layout comes from the servers
-	myIDWorks atomic.Bool
-	awaitsTLS *atomic.Bool // the latest dial has connected, and its TLS handshake is under way
+	seeds      []string // nil unless the layout comes from the servers
+	myIDWorks  atomic.Bool
+	helloWorks atomic.Bool
+	awaitsTLS  *atomic.Bool // the latest dial has connected, and its TLS handshake is under way
 
 	fittedIP, fittedHost atomic.Int32 // see certificateNames
 
@@ -228,8 +229,12 @@ func (d *Dialer) logIn(ctx context.Context, opts redis.Options, progress *lane.P
 			opts.TLSConfig.ServerName = names[at]
 		}
 		opts.MaintNotificationsConfig = &maintnotifications.Config{Mode: maintnotifications.ModeDisabled}
-		l = &login{dialer: d, opts: opts, progress: progress}
-		if err = l.run(ctx); err == nil {
+		l = &login{dialer: d, opts: opts, progress: progress, holdsHello: d.helloWorks.Load()}
+		if err = l.run(ctx); errors.Is(err, errHelloRefused) {
+			l = &login{dialer: d, opts: opts, progress: progress}
+			err = l.run(ctx)
+		}
+		if err == nil {
 			fitted.Store(int32(at))
 		}
 		if _, misnamed := errors.AsType[x509.HostnameError](err); !misnamed {

@@ -35,7 +35,14 @@ type loan struct {
 
 	lent  atomic.Bool
 	first atomic.Pointer[string] // the first bytes that were read
+	hello *heldHello             // nil unless go-redis's HELLO is to be held back
 }
+
+// errHelloRefused ends a login that has held its HELLO back. go-redis knows what to do instead.
+var errHelloRefused = errors.New("login: HELLO was refused")
+
+// A heldHello is the first command of a pipeline, and turns into go-redis's HELLO.
+type heldHello struct{ redis.Cmder }
 
 // Read gives the whole handshake up if it times out. With a deadline, a callback
 // could ignore the error and leave a late reply for a call to take as its own.
@@ -92,7 +99,8 @@ func (l *loan) explain(err error) error {
 
 // through lends l to client, and returns a way to send commands with it. The first
 // round trip sets off go-redis's HELLO. It also carries the commands that go-redis
-// would send after that, each with a round trip of its own.
+// would send after that, each with a round trip of its own. Once a HELLO has been accepted,
+// go-redis need not see the answer before it goes on, so later ones share that round trip too.
 func (l *loan) through(client *redis.Client) roundTrip {
 	client.AddHook(l)
 	ctx := l.login.ctx
@@ -108,6 +116,10 @@ func (l *loan) through(client *redis.Client) roundTrip {
 
 	return func(commands ...[]string) ([][]resp.Value, error) {
 		pipe := client.Pipeline()
+		if !l.lent.Load() && opts.OnConnect == nil && l.login.holdsHello {
+			l.hello = &heldHello{redis.NewCmd(ctx, "hello")}
+			_ = pipe.Process(ctx, l.hello)
+		}
 		var sent []*redis.RawCmd // their error replies are values, so any error is the login's
 		for _, command := range commands {
 			var args []any
@@ -130,6 +142,10 @@ func (l *loan) through(client *redis.Client) roundTrip {
 		}
 		setUp = redis.Options{DisableIdentity: true}
 		_, _ = pipe.Exec(ctx) // Each command has its own error, and the library's name may be refused.
+
+		if l.hello != nil && redis.HasErrorPrefix(l.hello.Err(), "") {
+			return nil, errHelloRefused
+		}
 
 		var replies [][]resp.Value
 		for _, cmd := range sent {
@@ -163,7 +179,19 @@ func (l *loan) DialHook(redis.DialHook) redis.DialHook {
 	}
 }
 
-func (*loan) ProcessHook(next redis.ProcessHook) redis.ProcessHook { return next }
+func (l *loan) ProcessHook(next redis.ProcessHook) redis.ProcessHook {
+	return func(ctx context.Context, cmd redis.Cmder) error {
+		if cmd.Name() == "hello" && l.hello != nil {
+			l.hello.Cmder = cmd
+			return nil
+		}
+		err := next(ctx, cmd)
+		if cmd.Name() == "hello" {
+			l.login.dialer.helloWorks.Store(err == nil)
+		}
+		return err
+	}
+}
 
 func (*loan) ProcessPipelineHook(next redis.ProcessPipelineHook) redis.ProcessPipelineHook {
 	return next

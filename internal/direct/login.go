@@ -33,6 +33,8 @@ type login struct {
 	opts     redis.Options
 	progress *lane.Progress
 
+	holdsHello bool // HELLO travels with the rest of the handshake
+
 	ctx    context.Context // its end abandons the login, and closes the socket
 	giveUp func()
 	limit  *time.Timer // calls giveUp

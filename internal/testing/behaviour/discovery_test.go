@@ -17,7 +17,7 @@ import (
 
 func TestTheFirstCallDialsEachNodeOnceAndTakesNoRoundTripToLearnWhoItIs(t *testing.T) {
 	const roundTrip = 100 * time.Millisecond
-	// A handshake is TCP's, HELLO, and one for all that follows it.
+	// A first handshake is TCP's, HELLO, and one for all that follows it. These nodes refuse HELLO.
 	const handshake = 3
 	for _, mayAskID := range []bool{true, false} {
 		for seeds, want := range map[int]int{1: 2*handshake + 1, 3: handshake + 1} {

@@ -177,12 +177,6 @@ func (c *plainConn) run(ctx context.Context, w *world, addr string, handshake []
 	go c.read(bufio.NewReader(conn))
 	go func() {
 		answered := make(chan error, 1)
-		if *slowLogin {
-			c.send(appendCommand(nil, nil, handshake[0]...), 1, answered)
-			if handshake = handshake[1:]; await(ctx, answered) != nil {
-				return
-			}
-		}
 		var request []byte
 		for _, command := range handshake {
 			request = appendCommand(request, nil, command...)

@@ -17,7 +17,6 @@ import (
 var (
 	scenarios = flag.Uint64("scenarios", 40, "how many scenarios to run")
 	first     = flag.Uint64("first", 1, "the seed of the first scenario")
-	slowLogin = flag.Bool("slow-login", false, "have the plain client log in with two round trips, as we do, and run only the scenarios in which it must")
 	only      = flag.Uint64("seed", 0, "run only this scenario, and show its failures over time")
 )
 
@@ -44,9 +43,6 @@ func TestBesideAPlainClient(t *testing.T) {
 	}
 	var sum tally
 	for seed := from; seed < from+count; seed++ {
-		if s := draw(seed); *slowLogin && !s.cold && s.mishap != broken {
-			continue
-		}
 		c := compare(t, draw(seed), newOpened)
 		if sum.add(c); c.worseBy() > 0.01 {
 			t.Logf("worse by %.1f%%: %v", 100*c.worseBy(), c)

@@ -23,9 +23,8 @@ type comparison struct {
 
 // A tally sums up scenarios.
 type tally struct {
-	// A client that is cold, or whose connections are reset, must log in, which takes
-	// go-redis more round trips than the reference. The limits are for the others.
-	warm, reset, cold losses
+	// A cold client's first login takes more round trips than the reference's. The limits are for the others.
+	warm, cold losses
 
 	overloads   int
 	goodput     float64 // the sum over the overloads
@@ -39,8 +38,6 @@ func (t *tally) add(c comparison) {
 	l := &t.warm
 	if c.cold {
 		l = &t.cold
-	} else if c.mishap == broken {
-		l = &t.reset
 	}
 	l.scenarios++
 	if c.worseBy() > 0.01 {
@@ -87,8 +84,8 @@ func (t tally) faults(sample bool) (faults []string) {
 }
 
 func (t tally) String() string {
-	return fmt.Sprintf("warm: %v\nreset: %v\ncold: %v\nmean goodput in %d steady overloads: %.1f%%",
-		t.warm, t.reset, t.cold, t.overloads, 100*t.goodput/float64(max(t.overloads, 1)))
+	return fmt.Sprintf("warm: %v\ncold: %v\nmean goodput in %d steady overloads: %.1f%%",
+		t.warm, t.cold, t.overloads, 100*t.goodput/float64(max(t.overloads, 1)))
 }
 
 func (l losses) String() string {
