@@ -10,7 +10,7 @@ import (
 // A view is what a node says of itself and its cluster at one moment.
 type view struct {
 	runID string
-	self  topology.Member
+	self  topology.NodeInfo
 	text  []byte // the reply to CLUSTER NODES; nil if the server is no cluster node
 
 	owned    topology.SlotSet
@@ -33,11 +33,11 @@ func parseView(text []byte, from string) (*view, error) {
 			own = append(own, line...)
 		}
 	}
-	members, err := topology.ParseMembers(string(own), from)
+	nodes, err := topology.ParseNodes(string(own), from)
 	if err != nil {
 		return nil, err
 	}
-	v := &view{self: members[0], text: text}
+	v := &view{self: nodes[0], text: text}
 	for _, span := range v.self.Slots {
 		v.owned.AddSpan(span)
 	}
@@ -55,20 +55,20 @@ func parseView(text []byte, from string) (*view, error) {
 
 // targetOf returns the address of the node that slot migrates to, or "".
 func (v *view) targetOf(slot int) string {
-	return v.addrOf(func(m topology.Member) bool { return m.ID == v.self.Migrating[slot] })
+	return v.addrOf(func(n topology.NodeInfo) bool { return n.ID == v.self.Migrating[slot] })
 }
 
 // ownerOf returns the address of the node that owns slot, or "".
 func (v *view) ownerOf(slot int) string {
-	return v.addrOf(func(m topology.Member) bool {
-		return slices.ContainsFunc(m.Slots, func(s topology.Span) bool { return s.Start <= slot && slot <= s.End })
+	return v.addrOf(func(n topology.NodeInfo) bool {
+		return slices.ContainsFunc(n.Slots, func(s topology.Span) bool { return s.Start <= slot && slot <= s.End })
 	})
 }
 
-func (v *view) addrOf(wanted func(topology.Member) bool) string {
-	members, _ := topology.ParseMembers(string(v.text), v.self.Addr) // If it fails, the slot stays pending.
-	if i := slices.IndexFunc(members, wanted); i >= 0 {
-		return members[i].Addr
+func (v *view) addrOf(wanted func(topology.NodeInfo) bool) string {
+	nodes, _ := topology.ParseNodes(string(v.text), v.self.Addr) // If it fails, the slot stays pending.
+	if i := slices.IndexFunc(nodes, wanted); i >= 0 {
+		return nodes[i].Addr
 	}
 	return ""
 }

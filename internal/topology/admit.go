@@ -15,7 +15,7 @@ type Introduction struct {
 }
 
 // A strangerError refuses a connection. The view that its server gave still counts
-// in a poll, which is how a rebuilt cluster is found.
+// in a survey, which is how a rebuilt cluster is found.
 type strangerError struct{ view Layout }
 
 func (*strangerError) Error() string {

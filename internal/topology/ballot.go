@@ -138,7 +138,7 @@ func (b *ballot) rival() *candidate {
 }
 
 // winner returns a layout that the table may take without the pending answers, or nil.
-// One answer is enough if it keeps the shape, unless the poll is thorough.
+// One answer is enough if it keeps the shape, unless the survey is thorough.
 func (b *ballot) winner(pending int, thorough bool) *candidate {
 	c, lead := b.leader()
 	switch {

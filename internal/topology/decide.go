@@ -6,13 +6,13 @@ import (
 	"time"
 )
 
-// thoroughEvery says which of the polls in a row that find a node suspect must get
+// thoroughEvery says which of the surveys in a row that find a node suspect must get
 // a second opinion. The node that has been answering may itself be the stale one.
 const thoroughEvery = 4
 
 // A history is what one ballot leaves for the next. One goroutine at a time uses it.
 type history struct {
-	troubled  int       // polls in a row that began with a suspect node in use
+	troubled  int       // surveys in a row that began with a suspect node in use
 	lostSince time.Time // the start of the ballots in a row in which no member was alive
 	endedAt   time.Time
 	confirmed bool // see ballot
@@ -26,17 +26,17 @@ func (t *Table) AskAround(ctx context.Context, seeds []string, ask AskFunc) (Lay
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	p := &poll{table: t, ask: ask, ballot: t.newBallot(seeds), queue: t.allNodes(), answers: make(chan Answer), asked: map[*Node]bool{}}
+	s := &survey{table: t, ask: ask, ballot: t.newBallot(seeds), queue: t.allNodes(), answers: make(chan Answer), asked: map[*Node]bool{}}
 	h := &t.history
 	h.troubled++
-	if !slices.ContainsFunc(p.queue, func(n *Node) bool { return n.listed.Load() && n.Suspect() }) {
+	if !slices.ContainsFunc(s.queue, func(n *Node) bool { return n.listed.Load() && n.Suspect() }) {
 		h.troubled = 0
 	}
-	chosen := p.run(ctx, h.troubled > 0 && h.troubled%thoroughEvery == 0)
+	chosen := s.run(ctx, h.troubled > 0 && h.troubled%thoroughEvery == 0)
 	if chosen == nil && ctx.Err() != nil {
-		p.ballot.failure = context.Cause(ctx)
+		s.ballot.failure = context.Cause(ctx)
 	}
-	return t.conclude(p.ballot, chosen, p.ballot.replaced == len(p.ballot.members.byAddr))
+	return t.conclude(s.ballot, chosen, s.ballot.replaced == len(s.ballot.members.byAddr))
 }
 
 // Decide returns the layout that the table should have, from the latest answer of each

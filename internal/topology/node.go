@@ -32,7 +32,7 @@ type Node struct {
 	restUntil   atomic.Pointer[time.Time]
 	replication replication
 	roles       roleHistory
-	firstView   atomic.Pointer[Layout]    // from a handshake before the first load
+	firstView   atomic.Pointer[Layout]    // from a handshake before the first layout
 	fence       atomic.Pointer[lane.Node] // a closed node that takes the writes; nil while n does
 	seenAt      time.Time                 // guarded by Table.mu
 }

@@ -37,8 +37,8 @@ const (
 	// follows its primary, while calls flow.
 	checkInterval = 2 * maxAge / 5
 
-	// loadTimeout is for the first load, which has nothing to fall back on.
-	loadTimeout = 3 * maxAge
+	// firstTimeout is for the first layout, which has nothing to fall back on.
+	firstTimeout = 3 * maxAge
 
 	// forgetAfter is how long a node is kept after the last mention of it.
 	forgetAfter = time.Minute
@@ -107,7 +107,7 @@ func (r *refresher) afterSilence() {
 	}
 }
 
-// soon returns a refresh that has yet to end. With fresh it has yet to start, unless it is the first load.
+// soon returns a refresh that has yet to end. With fresh it has yet to start, unless it is for the first layout.
 func (r *refresher) soon(fresh bool) *refresh {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -159,7 +159,7 @@ func (r *refresher) update() (Layout, error) {
 		return Layout{}, context.Cause(r.ctx)
 	}
 	t := r.table
-	timeout := loadTimeout
+	timeout := firstTimeout
 	if t.Loaded() {
 		timeout = refreshTimeout
 		defer func() { r.askedAt = time.Now() }()

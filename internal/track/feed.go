@@ -30,11 +30,11 @@ type feed struct {
 	stop    context.CancelFunc
 
 	// Tracker.mu guards these.
-	contact     *contact          // It is nil until a connection's first heartbeat.
-	heardAt     time.Time         // When the last answered heartbeat was sent; zero without a contact.
-	members     []topology.Member // From the last CLUSTER NODES; nil if the server is no cluster node.
-	version     int               // The Tracker's, when CLUSTER NODES was last sent.
-	unreachable bool              // Its last connection failed, and not by a refusal.
+	contact     *contact            // It is nil until a connection's first heartbeat.
+	heardAt     time.Time           // When the last answered heartbeat was sent; zero without a contact.
+	view        []topology.NodeInfo // From the last CLUSTER NODES; nil if the server is no cluster node.
+	version     int                 // The Tracker's, when CLUSTER NODES was last sent.
+	unreachable bool                // Its last connection failed, and not by a refusal.
 }
 
 // run tells OnError of the first failure since the feed last worked, and of the first refusal.
@@ -121,7 +121,7 @@ func (f *feed) serve(ctx context.Context) error {
 // clusterHeartbeat sends one heartbeat to a cluster node. roundTrip is how long the last took.
 // If HELLO fails, CLUSTER NODES either says what has changed or fails too.
 func (f *feed) clusterHeartbeat(c *conn, sent time.Time, roundTrip time.Duration) error {
-	if !f.tracker.needsMembers(f, roundTrip) && c.checkPrimary() == nil {
+	if !f.tracker.needsView(f, roundTrip) && c.checkPrimary() == nil {
 		f.tracker.recordRole(f, sent)
 		return nil
 	}
@@ -129,9 +129,9 @@ func (f *feed) clusterHeartbeat(c *conn, sent time.Time, roundTrip time.Duration
 	if err != nil {
 		return err
 	}
-	members, err := topology.ParseMembers(resp.Text(reply), f.addr)
+	view, err := topology.ParseNodes(resp.Text(reply), f.addr)
 	if err == nil {
-		f.tracker.recordMembers(f, sent, members)
+		f.tracker.recordView(f, sent, view)
 	}
 	return err
 }
@@ -149,7 +149,7 @@ func (f *feed) standaloneHeartbeat(c *conn, sent time.Time, first bool) error {
 	if first {
 		f.tracker.cfg.Table.Node(f.addr).DropIdle()
 	}
-	f.tracker.recordMembers(f, sent, nil)
+	f.tracker.recordView(f, sent, nil)
 	return nil
 }
 

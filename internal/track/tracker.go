@@ -72,8 +72,8 @@ type Tracker struct {
 
 	mu         sync.Mutex
 	feeds      map[string]*feed // By address.
-	members    members          // What the feeds know.
-	version    int              // Counts the signs that the feeds' members may be out of date.
+	nodes      nodes            // What the feeds know.
+	version    int              // Counts the signs that the feeds' views may be out of date.
 	redirects  uint64           // The Table's count, when it was last looked at.
 	askedAt    time.Time        // When a feed last sent CLUSTER NODES.
 	answeredAt time.Time        // When a feed last sent one that was answered.
@@ -117,12 +117,12 @@ func (t *Tracker) endTerms() {
 func (t *Tracker) supervise() {
 	tick := time.NewTicker(heartbeat)
 	defer tick.Stop()
-	for reported := false; t.ctx.Err() == nil; {
+	for failedBefore := false; t.ctx.Err() == nil; {
 		tableChanged := t.cfg.Table.Changed()
 		if err := t.cfg.Table.Await(t.ctx, time.Now()); err == nil {
 			t.review()
-		} else if !reported {
-			reported = true
+		} else if !failedBefore {
+			failedBefore = true
 			t.onError(err)
 		}
 		select {
@@ -145,7 +145,7 @@ func (t *Tracker) review() {
 	reassign := false
 	for addr, f := range t.feeds {
 		// A server that is no cluster node does not say when the table gives it other slots.
-		reassign = reassign || !wanted[addr] || (f.contact != nil && f.members == nil)
+		reassign = reassign || !wanted[addr] || (f.contact != nil && f.view == nil)
 		if !wanted[addr] {
 			f.stop()
 			delete(t.feeds, addr)
@@ -180,17 +180,17 @@ func (t *Tracker) primaries() (wanted map[string]bool, tableIsOld bool) {
 		last = n
 		switch f := t.feeds[n.Addr]; {
 		case f == nil:
-		case f.members != nil:
-			reached[f.members[0].ID] = true
-			tableIsOld = tableIsOld || len(f.members[0].Slots) == 0
+		case f.view != nil:
+			reached[f.view[0].ID] = true
+			tableIsOld = tableIsOld || len(f.view[0].Slots) == 0
 		case f.unreachable:
 			tableIsOld = true
 		}
 	}
-	for id, m := range t.members {
-		if m.Primary && !m.Failed && m.Addr != "" && !reached[id] && !wanted[m.Addr] {
-			wanted[m.Addr] = true
-			tableIsOld = tableIsOld || len(m.Slots) > 0
+	for id, n := range t.nodes {
+		if n.Primary && !n.Failed && n.Addr != "" && !reached[id] && !wanted[n.Addr] {
+			wanted[n.Addr] = true
+			tableIsOld = tableIsOld || len(n.Slots) > 0
 		}
 	}
 	return wanted, tableIsOld
@@ -198,11 +198,11 @@ func (t *Tracker) primaries() (wanted map[string]bool, tableIsOld bool) {
 
 // assign gives a new term to each slot whose writes now go elsewhere.
 func (t *Tracker) assign() {
-	t.members = mergeMembers(t.feeds)
+	t.nodes = mergeViews(t.feeds)
 	switch {
 	case t.ctx.Err() != nil: // The terms have ended, or are about to.
-	case len(t.members) > 0:
-		t.terms.set(t.members.termOf())
+	case len(t.nodes) > 0:
+		t.terms.set(t.nodes.termOf())
 	default: // The servers are no cluster, so the table says who owns what.
 		t.terms.set(func(slot int) term {
 			if n := t.cfg.Table.Owner(uint16(slot)); n != nil && t.feeds[n.Addr] != nil {
@@ -213,9 +213,9 @@ func (t *Tracker) assign() {
 	}
 }
 
-// needsMembers reports whether the heartbeat that f is about to send must be CLUSTER
+// needsView reports whether the heartbeat that f is about to send must be CLUSTER
 // NODES. Its last took roundTrip.
-func (t *Tracker) needsMembers(f *feed, roundTrip time.Duration) bool {
+func (t *Tracker) needsView(f *feed, roundTrip time.Duration) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if n := t.cfg.Table.Redirects(); n != t.redirects {
@@ -224,7 +224,7 @@ func (t *Tracker) needsMembers(f *feed, roundTrip time.Duration) bool {
 	}
 	now := time.Now()
 	nextReply := now.Add(heartbeat + 2*roundTrip + heartbeat/2) // With a margin.
-	if len(t.feeds) > smallCluster && f.version == t.version && isStable(f.members) &&
+	if len(t.feeds) > smallCluster && f.version == t.version && isStable(f.view) &&
 		now.Sub(t.askedAt) < heartbeat && t.heardFromAll().Add(validity).After(nextReply) {
 		return false
 	}
@@ -233,11 +233,11 @@ func (t *Tracker) needsMembers(f *feed, roundTrip time.Duration) bool {
 	return true
 }
 
-// isStable reports whether members come from a primary that is moving no slot, and
+// isStable reports whether view comes from a primary that is moving no slot, and
 // is not cut off from news of the others.
-func isStable(members []topology.Member) bool {
-	return members != nil && members[0].Primary && len(members[0].Migrating)+len(members[0].Importing) == 0 &&
-		!slices.ContainsFunc(members, func(m topology.Member) bool { return m.Doubted })
+func isStable(view []topology.NodeInfo) bool {
+	return view != nil && view[0].Primary && len(view[0].Migrating)+len(view[0].Importing) == 0 &&
+		!slices.ContainsFunc(view, func(n topology.NodeInfo) bool { return n.Doubted })
 }
 
 // heardFromAll returns the time up to which every primary is known, and has
@@ -264,12 +264,12 @@ func (t *Tracker) recordRole(f *feed, sent time.Time) {
 	}
 }
 
-// recordMembers records the reply to CLUSTER NODES that was sent at the time sent.
-// members is nil for a primary that is no cluster node.
-func (t *Tracker) recordMembers(f *feed, sent time.Time, members []topology.Member) {
+// recordView records the reply to CLUSTER NODES that was sent at the time sent.
+// view is nil for a primary that is no cluster node.
+func (t *Tracker) recordView(f *feed, sent time.Time, view []topology.NodeInfo) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	changed := !reflect.DeepEqual(f.members, members)
+	changed := !reflect.DeepEqual(f.view, view)
 	if !f.contact.covers(time.Now()) { // Its slots may have left and come back.
 		f.contact = newContact()
 		changed = true
@@ -280,7 +280,7 @@ func (t *Tracker) recordMembers(f *feed, sent time.Time, members []topology.Memb
 		t.answeredAt = sent
 	}
 	if changed {
-		f.members = members
+		f.view = view
 		t.version++
 		t.assign() // This comes before extend, so that a slot which the node has lost gains no time.
 		select {
@@ -307,9 +307,9 @@ func (t *Tracker) recordLoss(f *feed, unreachable bool) (worked bool) {
 	f.contact.end()
 	f.contact = nil
 	f.heardAt = time.Time{}
-	f.members = nil
+	f.view = nil
 	f.unreachable = unreachable
-	t.members = mergeMembers(t.feeds)
+	t.nodes = mergeViews(t.feeds)
 	return worked
 }
 

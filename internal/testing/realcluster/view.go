@@ -34,7 +34,7 @@ func (n *node) view() (view, error) {
 	if err != nil {
 		return nil, err
 	}
-	members, err := topology.ParseMembers(text, n.Addr())
+	members, err := topology.ParseNodes(text, n.Addr())
 	v := view{}
 	for _, m := range members {
 		if m.Follows != "" {

@@ -32,10 +32,10 @@ func TestASlotHasATermOnlyWhileAllWhoTakeItsWritesAreTracked(t *testing.T) {
 	} {
 		feeds := map[string]*feed{}
 		for id, text := range map[string]string{"a": tt.fromA, "b": tt.fromB} {
-			members, err := topology.ParseMembers(text, id+":1")
+			view, err := topology.ParseNodes(text, id+":1")
 			require.NoError(t, err)
-			feeds[id] = &feed{contact: contacts[id], members: members}
+			feeds[id] = &feed{contact: contacts[id], view: view}
 		}
-		assert.True(t, tt.want == mergeMembers(feeds).termOf()(0), name)
+		assert.True(t, tt.want == mergeViews(feeds).termOf()(0), name)
 	}
 }

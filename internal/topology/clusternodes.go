@@ -8,10 +8,10 @@ import (
 	"strings"
 )
 
-var errBadMembers = errors.New("malformed reply to CLUSTER NODES")
+var errBadNodes = errors.New("malformed reply to CLUSTER NODES")
 
-// A Member is a node as one line of CLUSTER NODES describes it.
-type Member struct {
+// A NodeInfo is a node as one line of CLUSTER NODES describes it.
+type NodeInfo struct {
 	ID      string
 	Addr    string // to dial; "" if it has none
 	Primary bool
@@ -28,9 +28,9 @@ type Member struct {
 // A Span is the slots from Start to End, both included.
 type Span struct{ Start, End int }
 
-// ParseMembers reads the reply to CLUSTER NODES of the node at from, which comes
+// ParseNodes reads the reply to CLUSTER NODES of the node at from, which comes
 // first in the result. Nodes that have yet to join are left out.
-func ParseMembers(text, from string) ([]Member, error) {
+func ParseNodes(text, from string) ([]NodeInfo, error) {
 	const id, addr, flags, follows, epoch, firstSlot = 0, 1, 2, 3, 6, 8
 	var lines [][]string
 	has := func(fields []string, flag string) bool {
@@ -43,39 +43,39 @@ func ParseMembers(text, from string) ([]Member, error) {
 	}
 	self := slices.IndexFunc(lines, func(fields []string) bool { return has(fields, "myself") })
 	if self < 0 {
-		return nil, errBadMembers
+		return nil, errBadNodes
 	}
 	lines[0], lines[self] = lines[self], lines[0]
 
 	// If the node was reached by the hostname that it announces, so are the others.
 	host, _, _ := net.SplitHostPort(from)
 	byHostname := host != "" && host == hostnameOf(lines[0][addr])
-	members := make([]Member, len(lines))
+	nodes := make([]NodeInfo, len(lines))
 	for i, fields := range lines {
-		m := Member{ID: fields[id], Primary: has(fields, "master"), Failed: has(fields, "fail"), Doubted: has(fields, "fail?")}
+		n := NodeInfo{ID: fields[id], Primary: has(fields, "master"), Failed: has(fields, "fail"), Doubted: has(fields, "fail?")}
 		if fields[follows] != "-" {
-			m.Follows = fields[follows]
+			n.Follows = fields[follows]
 		}
 		if !has(fields, "noaddr") {
-			m.Addr = Resolve(announced(fields[addr], byHostname), from)
+			n.Addr = Resolve(announced(fields[addr], byHostname), from)
 		}
 		var err error
-		if m.Epoch, err = strconv.ParseUint(fields[epoch], 10, 64); err != nil {
-			return nil, errBadMembers
+		if n.Epoch, err = strconv.ParseUint(fields[epoch], 10, 64); err != nil {
+			return nil, errBadNodes
 		}
 		for _, field := range fields[firstSlot:] {
-			if !m.addSlots(field) {
-				return nil, errBadMembers
+			if !n.addSlots(field) {
+				return nil, errBadNodes
 			}
 		}
-		members[i] = m
+		nodes[i] = n
 	}
-	members[0].Addr = from
-	return members, nil
+	nodes[0].Addr = from
+	return nodes, nil
 }
 
 // addSlots takes "5", "5-9", "[5->-ID]" or "[5-<-ID]", and reports whether it was one.
-func (m *Member) addSlots(field string) bool {
+func (n *NodeInfo) addSlots(field string) bool {
 	field, target, migrating := strings.Cut(strings.Trim(field, "[]"), "->-")
 	field, source, importing := strings.Cut(field, "-<-")
 	first, last, isSpan := strings.Cut(field, "-")
@@ -88,11 +88,11 @@ func (m *Member) addSlots(field string) bool {
 	case startErr != nil || endErr != nil || start > end || end >= NumSlots:
 		return false
 	case migrating:
-		m.Migrating = withEntry(m.Migrating, start, target)
+		n.Migrating = withEntry(n.Migrating, start, target)
 	case importing:
-		m.Importing = withEntry(m.Importing, start, source)
+		n.Importing = withEntry(n.Importing, start, source)
 	default:
-		m.Slots = append(m.Slots, Span{start, end})
+		n.Slots = append(n.Slots, Span{start, end})
 	}
 	return true
 }
