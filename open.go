@@ -38,6 +38,16 @@ var errClosed = fmt.Errorf("redisbatch: %w", redis.ErrClosed)
 // DialTimeout, ReadTimeout, WriteTimeout, ConnMaxIdleTime, ConnMaxLifetime and its jitter, and
 // MaxActiveConns. ReadTimeout and WriteTimeout bound silence, not a whole transfer.
 //
+//   - NewClient is called for each connection.
+//   - MaxActiveConns bounds the connections to each node, apart from those of [Client.Track].
+//     A low bound lets a large call delay a small one.
+//   - A login is abandoned after 5 s, or ReadTimeout if that is longer. A user without a
+//     password logs in as that user.
+//   - Without a ServerName, a certificate may be for the host dialled, the hostname that the
+//     node announces, or a URL's first host.
+//   - ClusterSlots is called every second while calls flow, unless ClusterStateReloadInterval
+//     differs from go-redis's default.
+//
 // ReadOnly, RouteByLatency and RouteRandomly only permit [Options.ReadFromReplicas], and move
 // no read by themselves. The other options have no effect.
 func Open(cluster *redis.ClusterOptions, opts *Options) (*Client, error) {
