@@ -56,7 +56,8 @@ type Source struct {
 // An answer is what a Sentinel has said, or why it has not.
 type answer struct {
 	topology.Answer
-	chosen string // the replica that it is promoting, or ""
+	chosen string   // the replica that it is promoting, or ""
+	others []string // every other Sentinel that it lists, sorted
 }
 
 // New returns a Source that reaches the servers through nodes. It does no I/O before
@@ -173,7 +174,8 @@ func (s *Source) collect(promoted string) (answers []topology.Answer, chosen map
 	chosen = map[string]string{}
 	for _, seed := range s.seeds {
 		a, ok := s.answers[seed]
-		if !ok || slices.ContainsFunc(answers, func(other topology.Answer) bool { return other.Addr == a.Addr }) {
+		counted := slices.ContainsFunc(answers, func(other topology.Answer) bool { return other.Addr == a.Addr })
+		if !ok || counted || (a.Addr != seed && s.isFromSeed(a)) {
 			continue
 		}
 		if a.chosen != "" {
@@ -187,4 +189,13 @@ func (s *Source) collect(promoted string) (answers []topology.Answer, chosen map
 		answers = append(answers, a.Answer)
 	}
 	return answers, chosen, len(s.seeds) - len(s.answers)
+}
+
+// isFromSeed reports whether a, the answer of a stand-in, is from a Sentinel that also answers as
+// a seed, under another name. Each Sentinel lists all but itself, so its list tells it from the others.
+func (s *Source) isFromSeed(a answer) bool {
+	return slices.ContainsFunc(s.seeds, func(seed string) bool {
+		own := s.answers[seed]
+		return own.Addr == seed && own.Err == nil && slices.Equal(own.others, a.others)
+	})
 }

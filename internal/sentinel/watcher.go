@@ -162,10 +162,12 @@ func (w *watcher) read(replies [][]resp.Value, from string) (a answer, err error
 	w.peers = nil
 	for _, reply := range resp.Elements(replies[3]) {
 		peer := resp.Fields(reply)
+		a.others = append(a.others, peer["ip"]+":"+peer["port"])
 		if addr := addrOf(peer["ip"], peer["port"]); working(peer) && !slices.Contains(w.seeds, addr) {
 			w.peers = append(w.peers, addr)
 		}
 	}
+	slices.Sort(a.others)
 	return a, nil
 }
 

@@ -59,9 +59,10 @@ func (b *ballot) first() bool { return len(b.members.byAddr) == 0 }
 // the forgotten one, and others may outvote it.
 func (b *ballot) votes(c *candidate) int {
 	counts := c.byMembers > 0 || c.known || b.first() || (b.alive && !b.confirmed)
-	if c.Layout.Voters > 0 && !b.first() && c.shape != b.members.shape {
+	if c.Layout.Voters > 0 && !b.first() {
 		epoch := c.Layout.Epoch
-		counts = (epoch > b.members.epoch && c.known) || (epoch >= b.members.epoch && (c.told > 1 || b.ofMostSeeds(c)))
+		counts = c.shape == b.members.shape || (epoch > b.members.epoch && c.known) ||
+			(epoch >= b.members.epoch && (c.told > 1 || b.ofMostSeeds(c)))
 	}
 	if c.ours && counts {
 		return c.told

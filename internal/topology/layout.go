@@ -164,6 +164,8 @@ func Misdirected(reply, addr string) bool {
 		return true
 	case "MOVED":
 		return RedirectAddr(reply, addr) == addr
+	case errorreply.ScriptMark: // A replica starts a script that has no shebang, and refuses its first write.
+		return strings.Contains(reply, "READONLY You can't write against a read only")
 	}
 	return false
 }

@@ -3,6 +3,7 @@ package topology
 import (
 	"cmp"
 	"context"
+	"errors"
 	"maps"
 	"slices"
 	"sync/atomic"
@@ -79,6 +80,9 @@ func (n *Node) CheckRole(ctx context.Context, timeout time.Duration) (Role, erro
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	replies, err := n.Ask(ctx, Hello)
+	if errors.Is(err, ErrReplica) { // It has said so in a handshake.
+		return Replica, err
+	}
 	if err != nil {
 		return NoRole, err
 	}
