@@ -151,10 +151,11 @@ func (c *call[K, V]) awaitFills() {
 func (c *call[K, V]) join(misses []miss[K, V]) {
 	c.table.mu.Lock()
 	defer c.table.mu.Unlock()
+	var spare []record[K, V]
 	for i := range misses {
 		m := &misses[i]
 		m.call = c
-		if r := c.table.recordOf(m.key, m.name, len(misses)); r.key != m.key && len(r.loads)+len(r.waiters) > 0 {
+		if r := c.table.recordOf(m.key, m.name, len(misses)-i, &spare); r.key != m.key && len(r.loads)+len(r.waiters) > 0 {
 			c.fail(m, errSameName)
 		} else {
 			m.join(r)

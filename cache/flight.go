@@ -48,6 +48,7 @@ type flight[K comparable, V any] struct {
 	stored chan struct{} // closed once it has filled its keys
 
 	// The table's lock guards these.
+	spare   []load[K, V]  // for the keys to come
 	place   *list.Element // in the queue
 	latest  time.Time     // the last deadline of the calls that have waited for it
 	waiters int
@@ -76,7 +77,8 @@ func (f *flight[K, V]) add(r *record[K, V], p plan, found []byte) *load[K, V] {
 	if p == planLease && f.cfg.NoLeases && f.reason != LoadRefreshAfter {
 		p = planStore
 	}
-	l := &load[K, V]{key: r.key, flight: f, record: r, leased: p == planLease, plan: p, lease: lease{name: r.name, found: found}}
+	l := carve(&f.spare, len(f.loads)+1)
+	*l = load[K, V]{key: r.key, flight: f, record: r, leased: p == planLease, plan: p, lease: lease{name: r.name, found: found}}
 	f.loads = append(f.loads, l)
 	r.loads = append(r.loads, l)
 	return l

@@ -91,7 +91,14 @@ func callLoad[K comparable, V any](f *flight[K, V], keys []K, reason LoadReason)
 // if the result has any other key: one that it seems to leave out may be that key.
 func (r *loadResult[K, V]) assign(loads []*load[K, V], nameOf func(K) string) (unasked error) {
 	failure := r.err
-	if r.err == nil || r.rowErrs != nil {
+	matched := 0
+	for i := 0; r.err == nil && i < len(loads); i++ { // Most results are spared the naming of each row.
+		l := loads[i]
+		if l.row, l.exists = r.rows[l.key]; l.exists {
+			matched++
+		}
+	}
+	if (r.err == nil && matched < len(r.rows)) || r.rowErrs != nil {
 		byName := make(map[string]*load[K, V], len(loads))
 		for _, l := range loads {
 			byName[l.name] = l

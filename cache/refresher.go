@@ -116,7 +116,7 @@ func (r *refresher[K, V]) add(by request[K, V], items []item[K, V]) {
 			f.latest = never
 			t.queue.reloads = append(t.queue.reloads, f)
 		}
-		f.add(t.recordOf(it.key, it.name, 0), planLease, nil)
+		f.add(t.recordOf(it.key, it.name, 1, new([]record[K, V])), planLease, nil)
 	}
 	t.dispatch()
 }

@@ -21,3 +21,14 @@ func (s *slab) clone(b []byte, n int) []byte {
 	*s = (*s)[size:]
 	return b
 }
+
+// carve returns a zero T from spare, which it refills for up to n. One that is kept holds
+// the others alive, so they are few.
+func carve[T any](spare *[]T, n int) *T {
+	if len(*spare) == 0 {
+		*spare = make([]T, min(n, 64))
+	}
+	one := &(*spare)[0]
+	*spare = (*spare)[1:]
+	return one
+}

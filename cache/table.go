@@ -156,14 +156,16 @@ func (t *table[K, V]) endTurn(f *flight[K, V]) {
 // The methods below need t to be locked.
 
 // recordOf returns the record for name, and makes one if there is none.
-// That is one of at most n.
-func (t *table[K, V]) recordOf(key K, name string, n int) *record[K, V] {
+// That is one of at most n, which are carved from spare.
+func (t *table[K, V]) recordOf(key K, name string, n int, spare *[]record[K, V]) *record[K, V] {
 	r := t.records[name]
 	if r == nil {
 		if t.records == nil {
 			t.records = make(map[string]*record[K, V], n)
 		}
-		r = &record[K, V]{key: key, name: name}
+		r = carve(spare, n)
+		r.key = key
+		r.name = name
 		r.loads = r.oneLoad[:0]
 		r.waiters = r.oneWaiter[:0]
 		t.records[name] = r
