@@ -20,7 +20,7 @@ const (
 
 // New turns a server's error reply into go-redis's own error type, which helpers such as
 // redis.IsOOMError recognise. The text is redacted as by [Reply.Redact].
-func New(reply string, _ ...string) error { return Verbatim(Reply{Text: reply}.Redact("")) }
+func New(reply string) error { return Verbatim(Reply{Text: reply}.Redact("")) }
 
 // Verbatim is [New] for a reply that is already redacted.
 func Verbatim(reply string) error {
@@ -35,7 +35,7 @@ func withTypeOf[T ~string](_ T, s string) T { return T(s) }
 
 // Scrub returns err, or a redacted error to take its place if err is an error reply with words
 // that may be secret. A server without HELLO or AUTH repeats the password.
-func Scrub(err error, _ ...string) error {
+func Scrub(err error) error {
 	if reply, ok := errors.AsType[redis.Error](err); ok {
 		if text := (Reply{Text: reply.Error()}).Redact(""); text != reply.Error() {
 			return Verbatim(text)

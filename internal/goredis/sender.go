@@ -74,7 +74,7 @@ func (s *sender) Send(p *lane.Pipeline) (lane.Outcome, error) {
 	case outcome == lane.Down, outcome == lane.Recalled:
 		s.doubted.Store(true)
 	}
-	return outcome, errorreply.Scrub(err, client.Options().Password)
+	return outcome, errorreply.Scrub(err)
 }
 
 // turnedAway reports whether err, with which no connection could be had, is the refusal of a
