@@ -47,7 +47,8 @@ func (k *chunk) encode(l *ledger, groups []plan.Group, readOnlyConns, noteName b
 
 	// A replica answers only on a READONLY connection. On such a connection, a
 	// primary that has just been demoted would go on answering reads.
-	before, after := readOnlyCommand, readWriteCommand
+	before := readOnlyCommand
+	after := readWriteCommand
 	if readOnlyConns {
 		before, after = after, before
 	}

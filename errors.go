@@ -148,7 +148,8 @@ func causeKind(err error) (kind string) {
 
 // contextError is the error of ctx, which has ended, with its cause if it has one.
 func contextError(ctx context.Context) error {
-	err, cause := ctx.Err(), context.Cause(ctx)
+	err := ctx.Err()
+	cause := context.Cause(ctx)
 	if cause == err { //nolint:errorlint // Cause returns Err itself when there is no other
 		return err
 	}

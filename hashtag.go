@@ -35,7 +35,8 @@ func SpreadTags(template string, n int) (*TagSet, error) {
 	if err := checkTagCount("n", n); err != nil {
 		return nil, err
 	}
-	tags, missing := make([]string, n), n
+	tags := make([]string, n)
+	missing := n
 	for tag, slot := range candidates {
 		if place := &tags[slot*n/NumSlots]; *place == "" {
 			*place = tag
@@ -61,7 +62,8 @@ func MineTags(template string, perPrimary int, primaries [][]SlotRange) (*TagSet
 	if err != nil {
 		return nil, err
 	}
-	room, wanted := make([]int, len(primaries)), 0
+	room := make([]int, len(primaries))
+	wanted := 0
 	roomAt := make([]*int, NumSlots)
 	for p, ranges := range primaries {
 		for _, r := range ranges {

@@ -60,7 +60,8 @@ func releaseChunk(client *Client, k *chunk) {
 		return
 	}
 	clear(k.Values)
-	request, values := k.Request[:0], k.Values[:0]
+	request := k.Request[:0]
+	values := k.Values[:0]
 	*k = chunk{items: k.items[:0], spans: k.spans[:0]}
 	k.Request = request
 	k.Values = values

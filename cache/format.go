@@ -109,7 +109,8 @@ func parse(stored []byte, now unixMilli) (e entry) {
 // sameAnswer reports whether a and b hold the same value, or both an absence, whatever
 // their stamps and leases.
 func sameAnswer(a, b []byte) bool {
-	x, y := parse(a, 0), parse(b, 0)
+	x := parse(a, 0)
+	y := parse(b, 0)
 	return x.kind == y.kind && bytes.Equal(x.payload, y.payload)
 }
 

@@ -45,7 +45,8 @@ type conn struct {
 func (d *Dialer) WriteTimeout() time.Duration { return max(d.writeTimeout, 0) }
 
 func newConn(s Session, addr string, dialer *Dialer) *conn {
-	socket, now := s.Socket, time.Now()
+	socket := s.Socket
+	now := time.Now()
 	c := &conn{
 		socket: socket, addr: addr, dialer: dialer,
 		generation: s.Generation, madeAt: now, expiresAt: dialer.expiry(now),

@@ -19,7 +19,8 @@ func relay(cluster *redis.ClusterClient, p *lane.Pipeline) (lane.Outcome, error)
 	for i := range p.Len() {
 		request, count := p.Request(i)
 		for n, args := range splitRequest(request, count) {
-			reply, err := []byte("_\r\n"), error(nil) // It stands in for a command whose call has left.
+			reply := []byte("_\r\n") // It stands in for a command whose call has left.
+			var err error
 			if p.Release(i, n+1) {
 				reply, err = r.send(args)
 			}

@@ -62,7 +62,8 @@ func (r *run) execute(client *redis.Client) error {
 		_, count := p.Request(i)
 		total += count
 	}
-	commands, cmders := make([]command, 0, total), make([]redis.Cmder, 0, total)
+	commands := make([]command, 0, total)
+	cmders := make([]redis.Cmder, 0, total)
 	for i := range p.Len() {
 		request, count := p.Request(i)
 		for n, args := range splitRequest(request, count) {
@@ -70,7 +71,8 @@ func (r *run) execute(client *redis.Client) error {
 			cmders = append(cmders, &commands[len(commands)-1])
 		}
 	}
-	ctx, pipe := p.Context(), client.Pipeline()
+	ctx := p.Context()
+	pipe := client.Pipeline()
 	if err := pipe.BatchProcess(ctx, cmders...); err != nil {
 		return err
 	}

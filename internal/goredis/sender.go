@@ -130,11 +130,13 @@ func (s *sender) DropIdle() {
 		return
 	}
 	idle := min(int(pipelinePool(client).IdleConns), maxSweep)
-	taken, write := make(chan struct{}, idle), make(chan struct{})
+	taken := make(chan struct{}, idle)
+	write := make(chan struct{})
 	defer close(write)
 	for range idle {
 		go func() {
-			ctx, cmd := context.Background(), heldPing{write: write, taken: sync.OnceFunc(func() { taken <- struct{}{} })}
+			ctx := context.Background()
+			cmd := heldPing{write: write, taken: sync.OnceFunc(func() { taken <- struct{}{} })}
 			cmd.Cmd = redis.NewCmd(ctx, "ping", "redisbatch")
 			defer cmd.taken()
 			_ = callback.Protect(func() error {

@@ -82,13 +82,16 @@ func (b *borrower) ready(l *lane, now time.Time) bool {
 
 // carry goes on while l has work, since the connection that it has just used is free.
 func (b *borrower) carry(l *lane, now time.Time) {
-	cfg, usual := b.node.cfg, math.MaxInt
+	cfg := b.node.cfg
+	usual := math.MaxInt
 	if l.kind&bulk == 0 { // A Sender's timeout covers a whole pipeline, which a small call must not make long.
 		usual = smallBytes
 	}
 	for ok, _ := b.room(l, now); ok && l.next(now) != nil; ok, _ = b.room(l, now) {
 		p := b.newPipeline()
-		items, bytes, cost := 0, 0, 0
+		items := 0
+		bytes := 0
+		cost := 0
 		for c := l.next(now); c != nil; c = l.next(now) {
 			items += c.Items
 			bytes += len(c.Request)
@@ -171,7 +174,8 @@ func (b *borrower) send(p *Pipeline, start time.Time) (now time.Time) {
 
 // finish gives back the chunks that p still has, and learns from its outcome.
 func (b *borrower) finish(p *Pipeline, outcome Outcome, err error, start, now time.Time) {
-	n, crashed := b.node, errors.Is(err, callback.ErrPanic)
+	n := b.node
+	crashed := errors.Is(err, callback.ErrPanic)
 	p.mu.Lock()
 	for i := range p.entries {
 		p.entries[i].lent = false
@@ -226,7 +230,8 @@ func (*borrower) abort(p *Pipeline, outcome Outcome, err error) { p.end(outcome,
 // maintain keeps a wait in silence from being prolonged by the longer timeout of a shared
 // pipeline, or by those of a handshake.
 func (b *borrower) maintain(now time.Time) bool {
-	timeout, silence := b.node.cfg.ReadTimeout, b.node.health.silence
+	timeout := b.node.cfg.ReadTimeout
+	silence := b.node.health.silence
 	for _, p := range b.node.pipelines {
 		switch {
 		case timeout <= 0 || p.items == 0:

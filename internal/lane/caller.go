@@ -50,7 +50,8 @@ func (k *Caller) Offer(running int, deadline time.Time) {
 	if running > maxLoneCalls || k.underWay.Load() > 0 {
 		return
 	}
-	now, limit := time.Now(), tick
+	now := time.Now()
+	limit := tick
 	if !deadline.IsZero() {
 		limit = min(limit, deadline.Sub(now)/4)
 	}

@@ -207,7 +207,8 @@ func (c *conn) needReader() {
 func (c *conn) write(pause time.Time) (done bool) {
 	for len(c.pending) > 0 && c.flow != aborted {
 		// A long write returns now and then to show its progress: by the clock, or else by size.
-		piece, until := c.pending, pause
+		piece := c.pending
+		until := pause
 		if !c.socket.CanPause(len(piece)) {
 			piece = piece[:min(len(piece), bufferSize)]
 		} else if len(piece) > bufferSize/8 && pause.IsZero() {

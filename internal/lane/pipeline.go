@@ -90,7 +90,8 @@ func (e *entry) uncount() {
 
 // add takes c from the queue of its lane. It needs both locks.
 func (p *Pipeline) add(c *Chunk, now time.Time) *entry {
-	l, e := c.lane, p.addEntry(c.Commands, now)
+	l := c.lane
+	e := p.addEntry(c.Commands, now)
 	l.queue.remove(c)
 	l.window.load += c.cost()
 	e.sample = sample{budget: c.budget(), cost: c.cost(), load: l.window.load, waited: l.window.waiting}

@@ -62,7 +62,9 @@ func (p *pool) pick(l *lane, now time.Time) *conn {
 // joins the lane. Failing that it dials, and returns one to share if k cannot wait for that.
 func (p *pool) find(k *Chunk, now time.Time) *conn {
 	var spare, others, shared *conn
-	own, blocked, canPause := false, 0, k.lane.kind&pausable != 0
+	own := false
+	blocked := 0
+	canPause := k.lane.kind&pausable != 0
 	for _, c := range p.conns {
 		switch {
 		case c.flow == stuck:
@@ -124,7 +126,8 @@ func (p *pool) carry(l *lane, now time.Time) {
 	if l.next(now) == nil {
 		return
 	}
-	switch c, k := p.pick(l, now), l.queue.head; {
+	c := p.pick(l, now)
+	switch k := l.queue.head; {
 	case c == nil:
 	case k.Request == nil: // It is from Connect.
 		l.queue.remove(k)
@@ -157,7 +160,9 @@ func (p *pool) abort(pipeline *Pipeline, outcome Outcome, err error) {
 func (p *pool) maintain(now time.Time) bool {
 	n := p.node
 	for _, c := range slices.Backward(p.conns) {
-		limit, err, quiet := n.cfg.ReadTimeout, errReadTimeout, c.watch.quiet
+		limit := n.cfg.ReadTimeout
+		err := errReadTimeout
+		quiet := c.watch.quiet
 		if c.writing {
 			limit = n.cfg.WriteTimeout
 			err = errWriteTimeout
@@ -213,7 +218,8 @@ func (p *pool) startDial(probe bool, now time.Time) {
 
 // endDial takes the result of d. It takes Node.mu.
 func (p *pool) endDial(d *dial, socket Conn, err error) {
-	n, now := p.node, time.Now()
+	n := p.node
+	now := time.Now()
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	failed := p.dials.end(d, err, now)

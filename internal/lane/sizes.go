@@ -33,7 +33,8 @@ func (s sizes) recall(c *Chunk) {
 
 // learn takes the replies that c has received, or been told to expect.
 func (s sizes) learn(c *Chunk) {
-	l, answered := c.lane, c.Answered == c.Commands
+	l := c.lane
+	answered := c.Answered == c.Commands
 	switch {
 	case c.Received > smallBytes && (c.remembered || l.kind&bulk == 0):
 		if len(s) == maxRemembered {

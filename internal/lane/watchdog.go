@@ -56,7 +56,8 @@ func (w *watchdog) start(now time.Time) {
 }
 
 func (w *watchdog) tick() {
-	n, now := w.node, time.Now()
+	n := w.node
+	now := time.Now()
 	n.mu.Lock()
 	w.armed = false
 	if n.closed == nil && w.look(min(now.Sub(w.tickedAt), 2*tick), now) {
@@ -78,7 +79,8 @@ func (w *watchdog) patience(of kind, least time.Duration) time.Duration {
 
 // look does the work of one tick, and reports whether there will be more.
 func (w *watchdog) look(elapsed time.Duration, now time.Time) bool {
-	n, h := w.node, &w.node.health
+	n := w.node
+	h := &w.node.health
 	var owed kind // the lanes whose replies the node may be withholding
 	moved := false
 	for _, p := range slices.Clone(n.pipelines) {
@@ -122,7 +124,8 @@ func (w *watchdog) look(elapsed time.Duration, now time.Time) bool {
 
 // inspect frees what is stuck in p, and reports whether its bytes have moved.
 func (w *watchdog) inspect(p *Pipeline, elapsed time.Duration, now time.Time) (moved bool) {
-	n, s := w.node, &p.watch
+	n := w.node
+	s := &p.watch
 	if moved = p.moved.Swap(false); moved {
 		*s = pipelineWatch{movedAt: now, headAt: s.headAt}
 	} else {
@@ -179,7 +182,8 @@ func (w *watchdog) bypass(p *Pipeline, now time.Time) {
 // have waited in silence as long as they may. A node can be silent to some lanes alone, as
 // when it pauses writes.
 func (w *watchdog) endWaits(now time.Time) {
-	n, h := w.node, &w.node.health
+	n := w.node
+	h := &w.node.health
 	for _, p := range n.pipelines {
 		if silence := max(p.watch.quiet, h.silence); silence > 0 {
 			p.giveBackIf(Skipped, errTooQuiet, func(e *entry) bool { return e.chunk.waited(e.chunk.MaxSilence, silence, now) })

@@ -53,7 +53,9 @@ func (w *window) observe(s *sample, backlog int, now time.Time) {
 	if now.Before(w.answeredAt) {
 		now = w.answeredAt
 	}
-	b, gap, shed := &w.baseline, now.Sub(w.answeredAt), w.shedLately(now)
+	b := &w.baseline
+	gap := now.Sub(w.answeredAt)
+	shed := w.shedLately(now)
 	w.answeredAt = now
 	w.recent = w.recent.fade(0.75).plus(s.cost, gap)
 	if b.observe(s, w.limit > 0, now) { // The rate was the limit's, not the node's.

@@ -21,7 +21,8 @@ func (r *Replies) Next() (reply []resp.Value) {
 		return nil
 	}
 	if r.Values[0].Len == 0 {
-		reply, r.Values = r.Values[:1], r.Values[1:]
+		reply = r.Values[:1]
+		r.Values = r.Values[1:]
 	} else {
 		reply, r.Values = resp.Cut(r.Values)
 	}
