@@ -153,6 +153,9 @@ func (f *flight[K, V]) absorb(err error) {
 // takeLeases leases the keys of loads. It returns those that it could not because
 // they no longer hold what was found.
 func (f *flight[K, V]) takeLeases(loads []*load[K, V]) (changed []*load[K, V]) {
+	if !slices.ContainsFunc(loads, func(l *load[K, V]) bool { return l.plan == planLease }) {
+		return nil
+	}
 	now := time.Now()
 	bare := leaseEntry(f.token)
 	f.trip(f.budget(), true, loads, func(l *load[K, V]) (redisbatch.Op, bool) {

@@ -1,10 +1,6 @@
 package cache
 
-import (
-	"time"
-
-	"github.com/redisbatch/redisbatch"
-)
+import "github.com/redisbatch/redisbatch"
 
 // The state of a miss is what its call last learnt of the key, and decides what the
 // call does next:
@@ -64,9 +60,9 @@ type miss[K comparable, V any] struct {
 
 // observe sets the state from a read of the key. If that was an answer, the state
 // counts only if it does not decode.
-func (m *miss[K, V]) observe(result *redisbatch.Result, noLeases bool) (answer bool) {
+func (m *miss[K, V]) observe(result *redisbatch.Result, noLeases bool, now unixMilli) (answer bool) {
 	m.found = result.Value
-	e := parse(result.Value, milli(time.Now()))
+	e := parse(result.Value, now)
 	if e.kind == entryLease && e.token != m.token {
 		m.token = e.token
 		m.leases++

@@ -38,13 +38,14 @@ func runPoll[K comparable, V any](ctx context.Context, c *Cache[K, V], records [
 		c.report(ctx, err)
 	}
 
+	now := milli(time.Now())
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for i, misses := range pollers {
 		for _, m := range misses {
 			m.polling = false
 			outcome := news[K, V]{miss: m}
-			if m.observe(&results[i], c.cfg.NoLeases) {
+			if m.observe(&results[i], c.cfg.NoLeases, now) {
 				outcome.load = &load[K, V]{answer: results[i].Value}
 			}
 			m.call.post(outcome)

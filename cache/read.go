@@ -115,6 +115,7 @@ func (r *read[K, V]) fetch() (misses []miss[K, V]) {
 	inParallel(len(r.asked), r.coresFor(len(r.asked), size), r, (*read[K, V]).decode)
 
 	var hits uint64
+	var now unixMilli
 	for i, it := range r.asked {
 		if it.done {
 			hits += it.times
@@ -123,9 +124,12 @@ func (r *read[K, V]) fetch() (misses []miss[K, V]) {
 		if r.loader.load == nil {
 			it.err = r.results[i].Err
 		}
-		misses = slices.Grow(misses, len(r.asked)-i)
+		if now == 0 { // This is the first miss.
+			now = milli(time.Now())
+			misses = slices.Grow(misses, len(r.asked)-i)
+		}
 		misses = append(misses, miss[K, V]{item: it})
-		misses[len(misses)-1].observe(&r.results[i], r.cfg.NoLeases)
+		misses[len(misses)-1].observe(&r.results[i], r.cfg.NoLeases, now)
 		r.counters.misses.Add(it.times)
 	}
 	r.counters.redisHits.Add(hits)
