@@ -229,7 +229,7 @@ func (d *Dialer) logIn(ctx context.Context, opts redis.Options, progress *lane.P
 			opts.TLSConfig.ServerName = names[at]
 		}
 		opts.MaintNotificationsConfig = &maintnotifications.Config{Mode: maintnotifications.ModeDisabled}
-		l = &login{dialer: d, opts: opts, progress: progress, holdsHello: d.helloWorks.Load()}
+		l = &login{dialer: d, opts: opts, progress: progress, holdsHello: d.helloWorks.Load() && !progress.Tentative}
 		if err = l.run(ctx); errors.Is(err, errHelloRefused) {
 			l = &login{dialer: d, opts: opts, progress: progress}
 			err = l.run(ctx)

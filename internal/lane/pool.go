@@ -209,6 +209,7 @@ func (p *pool) startDial(probe bool, now time.Time) {
 		return
 	}
 	d := p.dials.begin(probe, now)
+	d.progress.Tentative = probe && n.health.silence >= probeInterval
 	var socket Conn
 	go callback.Run(func() (err error) {
 		socket, err = p.dial(d.ctx, &d.progress)

@@ -16,7 +16,13 @@ type Transport struct {
 }
 
 // Progress is how a dial reports that it is getting somewhere.
-type Progress struct{ answered atomic.Bool }
+type Progress struct {
+	// Tentative is set if the node has long been silent. The dial should then wait for one answer
+	// before it sends the rest of its handshake, since it is cancelled if an old connection answers.
+	Tentative bool
+
+	answered atomic.Bool
+}
 
 // Answered says that the server has answered a part of the handshake.
 func (p *Progress) Answered() { p.answered.Store(true) }
