@@ -29,6 +29,7 @@ type call struct {
 	underWay []*chunk
 	caller   *lane.Caller
 	setbacks []setback // scratch space for settle
+	spare    *chunk    // for the next chunk; see pool.go
 	only     [1]Result // the results of DoOne
 
 	settings     callopt.Options
@@ -151,7 +152,7 @@ func (c *call) dispatch() {
 		sent = false
 		for r := range p.Routes {
 			if p.MaySend(r) && l.ctx.Err() == nil {
-				k := acquireChunk(c.client)
+				k := acquireChunk(c)
 				c.submit(k, p.Cut(r, &k.Chunk))
 				sent = true
 			}
@@ -195,7 +196,7 @@ func (c *call) hedgeIfLate(k *chunk) {
 		if other == owner {
 			role = plan.AsPrimary
 		}
-		k.rival = acquireChunk(c.client)
+		k.rival = acquireChunk(c)
 		k.rival.rival = k
 		c.submit(k.rival, c.planner.CutHedge(&k.Chunk, &k.rival.Chunk, k.items, other, role))
 	}
@@ -301,7 +302,7 @@ func (c *call) settle(k *chunk) {
 	}
 	clear(m.setbacks)
 	c.setbacks = m.setbacks[:0]
-	releaseChunk(c.client, k)
+	releaseChunk(c, k)
 }
 
 func (c *call) exchangeInfo(k *chunk, r *retrier) ExchangeInfo {

@@ -47,15 +47,21 @@ func releaseCall(c *call) {
 	}
 }
 
-func acquireChunk(client *Client) *chunk {
-	if k, ok := client.chunks.Get().(*chunk); ok {
+// acquireChunk prefers the chunk that c has kept. Most small calls need only that one, and
+// spare the pool, in which many callers take chunks from each other's cores.
+func acquireChunk(c *call) *chunk {
+	if k := c.spare; k != nil {
+		c.spare = nil
+		return k
+	}
+	if k, ok := c.client.chunks.Get().(*chunk); ok {
 		return k
 	}
 	return new(chunk)
 }
 
 // releaseChunk takes a chunk that is back from its lane.
-func releaseChunk(client *Client, k *chunk) {
+func releaseChunk(c *call, k *chunk) {
 	if k.Borrowed || len(k.items) > maxPooledItems || cap(k.Values) > maxPooledItems || cap(k.Request) > maxPooledBytes {
 		return
 	}
@@ -65,5 +71,9 @@ func releaseChunk(client *Client, k *chunk) {
 	*k = chunk{items: k.items[:0], spans: k.spans[:0]}
 	k.Request = request
 	k.Values = values
-	client.chunks.Put(k)
+	if c.spare == nil {
+		c.spare = k
+	} else {
+		c.client.chunks.Put(k)
+	}
 }
