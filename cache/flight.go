@@ -78,7 +78,13 @@ func (f *flight[K, V]) add(r *record[K, V], p plan, found []byte) *load[K, V] {
 		p = planStore
 	}
 	l := carve(&f.spare, len(f.loads)+1)
-	*l = load[K, V]{key: r.key, flight: f, record: r, leased: p == planLease, plan: p, lease: lease{name: r.name, found: found}}
+	l.key = r.key
+	l.name = r.name
+	l.flight = f
+	l.record = r
+	l.plan = p
+	l.leased = p == planLease
+	l.found = found
 	f.loads = append(f.loads, l)
 	r.loads = append(r.loads, l)
 	return l
