@@ -15,6 +15,7 @@ import (
 
 func newRueidis(at site, opts rueidis.ClientOption) rueidis.Client {
 	opts.InitAddress, opts.DisableCache = at.addrs, true
+	opts.TLSConfig = at.tls // It then takes the TLS ports from CLUSTER SHARDS.
 	if at.deployment == behindSentinel {
 		opts.InitAddress, opts.Sentinel.MasterSet = at.sentinels, realcluster.MasterName
 	}
