@@ -440,8 +440,8 @@ func (m meeting) Unmarshal(data []byte) (string, error) {
 }
 
 func TestALargeBatchIsDecodedOnSeveralCores(t *testing.T) {
-	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(4))
 	eachLocal(t, func(t *testing.T, w *world) {
+		defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(4))
 		keys := keysOf(1001)
 		require.NoError(t, w.cache().PutMany(t.Context(), valuesOf(keys...)))
 		for n, cores := range map[int]int{20: 1, len(keys): 4} {

@@ -11,13 +11,13 @@ import (
 	"sync"
 	"syscall"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/redisbatch/redisbatch/clustertest"
+	"github.com/redisbatch/redisbatch/internal/testing/bubble"
 	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
 
@@ -163,7 +163,7 @@ func TestAFrozenNodeInMemoryTakesOnlyABufferOfBytes(t *testing.T) {
 }
 
 func TestClustersOnOneNetworkCanTradeAddresses(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		var network clustertest.Network
 		ours, theirs := network.Run(t, 1), network.Run(t, 1)
 		addr, theirID := ours.Addrs()[0], dial(t, theirs, 0).do("CLUSTER MYID")

@@ -4,12 +4,12 @@ import (
 	"fmt"
 	"strings"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 
 	"github.com/redisbatch/redisbatch/internal/resp"
+	"github.com/redisbatch/redisbatch/internal/testing/bubble"
 )
 
 func TestWhatAProbeTeaches(t *testing.T) {
@@ -21,7 +21,7 @@ func TestWhatAProbeTeaches(t *testing.T) {
 		"MOVED 1 10.0.0.1:7000":                                          "untested",
 		"OOM command not allowed":                                        "untested",
 	} {
-		synctest.Test(t, func(t *testing.T) {
+		bubble.Test(t, func(t *testing.T) {
 			var d Dialect
 			d.Learn(Probe{IncrEx, 1}, func() []resp.Value { return []resp.Value{{Kind: resp.Error, Data: []byte(reply)}} })
 			offered, untested := d.Known()

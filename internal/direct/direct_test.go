@@ -6,7 +6,6 @@ import (
 	"net"
 	"strings"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/redis/go-redis/v9"
@@ -14,6 +13,7 @@ import (
 
 	"github.com/redisbatch/redisbatch/internal/lane"
 	"github.com/redisbatch/redisbatch/internal/resp"
+	"github.com/redisbatch/redisbatch/internal/testing/bubble"
 	"github.com/redisbatch/redisbatch/internal/testing/faultnet"
 )
 
@@ -45,7 +45,7 @@ func sendThree(t *testing.T, server func(net.Conn)) (c *lane.Chunk, took time.Du
 
 // send is sendThree for any number of writes, on a connection that wrap may change.
 func send(t *testing.T, writes int, wrap func(net.Conn) net.Conn, server func(net.Conn)) (c *lane.Chunk, took time.Duration) {
-	synctest.Test(t, func(*testing.T) {
+	bubble.Test(t, func(*testing.T) {
 		near, far := net.Pipe()
 		dialer := newDialer(&redis.ClusterOptions{})
 		dial := func(context.Context, *lane.Progress) (lane.Conn, error) {

@@ -13,6 +13,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/redisbatch/redisbatch/internal/testing/bubble"
 )
 
 // A fakeConn is a Conn whose server is the test.
@@ -91,7 +93,7 @@ type bench struct {
 }
 
 func onBench(t *testing.T, cfg Config, test func(b *bench)) {
-	synctest.Test(t, func(*testing.T) {
+	bubble.Test(t, func(*testing.T) {
 		b := new(bench)
 		var dialling sync.Mutex
 		b.Node = NewNode(Transport{Dial: func(context.Context, *Progress) (Conn, error) {

@@ -5,13 +5,13 @@ import (
 	"io"
 	"strings"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/redisbatch/redisbatch/internal/errorreply"
+	"github.com/redisbatch/redisbatch/internal/testing/bubble"
 )
 
 // clusterOf divides the slots among primaries such as "a b c@x". A node is at the address of its ID, unless one follows an @.
@@ -180,7 +180,7 @@ func TestWhichRoleIsAdmitted(t *testing.T) {
 
 // A layout lacks the range of a primary whose host is "?", or that has no client in go-redis.
 func TestTheOwnerOfSlotsThatALayoutLeavesOutStaysAMember(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		whole := clusterOf("a b")
 		table := New(source(func(context.Context, *Table) (Layout, error) { return whole, nil }), Config{})
 		require.NoError(t, table.Await(t.Context(), time.Now()))

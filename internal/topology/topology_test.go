@@ -14,6 +14,7 @@ import (
 
 	"github.com/redisbatch/redisbatch/internal/lane"
 	"github.com/redisbatch/redisbatch/internal/resp"
+	"github.com/redisbatch/redisbatch/internal/testing/bubble"
 )
 
 // A source has no connections, and gives the layout that its func does.
@@ -78,7 +79,7 @@ func TestOwnersMatchAPlainTable(t *testing.T) {
 }
 
 func TestRefreshesAreSpacedAndAnnounceAChange(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		var asked atomic.Int32
 		table := New(source(func(context.Context, *Table) (Layout, error) {
 			if asked.Add(1) < 4 {
@@ -105,7 +106,7 @@ func TestRefreshesAreSpacedAndAnnounceAChange(t *testing.T) {
 }
 
 func TestASeedIsAskedSoonWhenEveryKnownNodeHangs(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		table := New(source(nil), Config{})
 		var layout Layout
 		for n := range 26 {
@@ -126,7 +127,7 @@ func TestASeedIsAskedSoonWhenEveryKnownNodeHangs(t *testing.T) {
 }
 
 func TestReadersPreferTheZoneThenReplicasThenThePrimary(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		table := New(source(nil), Config{Replicas: true, Zone: "east", ZoneOf: func(string) string { return "east" }})
 		for _, addr := range []string{"far:1", "near:1"} {
 			table.Node(addr).replication.checked.Store(true) // there is no server to ask
@@ -157,7 +158,7 @@ func (h hanging) Send(p *lane.Pipeline) (lane.Outcome, error) {
 }
 
 func TestCloseEndsAWriteOnANodeThatLeftLongAgo(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		source := make(hanging)
 		table := New(source, Config{})
 		table.Apply(allOn(Endpoint{Addr: "old:1"}))

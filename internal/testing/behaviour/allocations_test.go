@@ -11,12 +11,13 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/redisbatch/redisbatch"
+	"github.com/redisbatch/redisbatch/internal/testing/bubble"
 	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
 
 // The servers are real because the in-process cluster's allocations would count.
 func TestAllocationsStayWithinTheirBudgets(t *testing.T) {
-	if rig.UnderRaceDetector() {
+	if bubble.UnderRaceDetector() {
 		t.Skip("the race detector makes sync.Pool drop what it is given")
 	}
 	keys, tags := keysOf("key:", 1000), keysOf("{t}", 1000)
@@ -49,7 +50,7 @@ func TestAllocationsStayWithinTheirBudgets(t *testing.T) {
 }
 
 func TestAHugePutTakesFewBytesBeyondItsResults(t *testing.T) {
-	if rig.UnderRaceDetector() {
+	if bubble.UnderRaceDetector() {
 		t.Skip("the race detector makes sync.Pool drop what it is given")
 	}
 	items := itemsOf(keysOf("key:", 250_000), 0)

@@ -17,6 +17,7 @@ import (
 
 	"github.com/redisbatch/redisbatch"
 	"github.com/redisbatch/redisbatch/clustertest"
+	"github.com/redisbatch/redisbatch/internal/testing/bubble"
 	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
 
@@ -200,7 +201,7 @@ func TestAnInvalidItemFailsAlone(t *testing.T) {
 
 func TestAnItemAboveTheServersLimitFailsAlone(t *testing.T) {
 	t.Parallel()
-	if rig.UnderRaceDetector() {
+	if bubble.UnderRaceDetector() {
 		t.Skip("the race detector takes half a minute over so much memory")
 	}
 	huge := make([]byte, 512<<20+1)

@@ -9,13 +9,13 @@ import (
 	"sync"
 	"syscall"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/redisbatch/redisbatch/clustertest"
+	"github.com/redisbatch/redisbatch/internal/testing/bubble"
 	"github.com/redisbatch/redisbatch/internal/testing/faultnet"
 	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
@@ -31,7 +31,7 @@ type wire struct {
 
 // onWire runs test in virtual time.
 func onWire(t *testing.T, test func(t *testing.T, w *wire)) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		network := new(clustertest.Network)
 		listener, err := network.Listen("")
 		require.NoError(t, err)

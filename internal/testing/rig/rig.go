@@ -20,7 +20,6 @@ import (
 	"os"
 	"runtime"
 	"runtime/debug"
-	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -30,6 +29,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/redisbatch/redisbatch/clustertest"
+	"github.com/redisbatch/redisbatch/internal/testing/bubble"
 	"github.com/redisbatch/redisbatch/internal/testing/realcluster"
 )
 
@@ -115,7 +115,7 @@ func Main(m *testing.M) {
 	// The parallel tests mostly wait for servers, so the default of one for each CPU is
 	// too few. The command line can still override this.
 	parallel := "20"
-	if UnderRaceDetector() {
+	if bubble.UnderRaceDetector() {
 		parallel = "8"
 	}
 	if err := flag.Set("test.parallel", parallel); err != nil {
@@ -128,12 +128,6 @@ func Main(m *testing.M) {
 		code = 1
 	}
 	os.Exit(code)
-}
-
-// UnderRaceDetector reports whether the tests were built with -race.
-func UnderRaceDetector() bool {
-	build, _ := debug.ReadBuildInfo()
-	return slices.Contains(build.Settings, debug.BuildSetting{Key: "-race", Value: "true"})
 }
 
 // LiveHeap returns the bytes that are in use, once garbage and pools have been emptied.

@@ -8,11 +8,11 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
-	"testing/synctest"
 	"time"
 	_ "unsafe" // for go:linkname
 
 	"github.com/redisbatch/redisbatch/clustertest"
+	"github.com/redisbatch/redisbatch/internal/testing/bubble"
 )
 
 // Virtual runs f for each of [Ways] in a [Bubble], on three primaries on an
@@ -56,7 +56,7 @@ func inVirtualTime(t *testing.T, f func(t *testing.T)) {
 			t.Fatalf("%v\n\n%s", problem, stacks[:runtime.Stack(stacks, true)])
 		}
 	}()
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		t.Cleanup(func() { time.Sleep(time.Minute) })
 		f(t)
 	})
