@@ -291,7 +291,9 @@ func (c *conn) readFor(position int, pause time.Time) (again bool) {
 	c.reading = true
 	n := c.read(pause)
 	c.reading = false
-	again = c.lacksReader() && c.dropped+len(c.entries) == position+1 && n > 0 && n < bufferSize
+	c.mu.Lock()
+	again = n > 0 && c.lacksReader() && c.dropped+len(c.entries) == position+1 && c.received(c.first) < bufferSize
+	c.mu.Unlock()
 	if !again {
 		c.needReader()
 	}
