@@ -238,6 +238,7 @@ func (c *conn) write(pause time.Time) (done bool) {
 }
 
 func (c *conn) endWrite() {
+	lent := c.lending()
 	if c.buffer != nil {
 		buffers.Put(c.buffer)
 	}
@@ -259,6 +260,8 @@ func (c *conn) endWrite() {
 	c.mu.Unlock()
 	if c.flow == aborted {
 		c.end(c.outcome, c.cause)
+	} else if lent {
+		c.collectAll(time.Now())
 	}
 }
 
@@ -302,7 +305,7 @@ func (c *conn) readFor(position int, pause time.Time) (again bool) {
 
 // readAll takes replies until none is awaited. c.reading must have been set for it.
 func (c *conn) readAll() {
-	for c.owes() {
+	for c.owes() && !c.Complete() {
 		c.read(time.Time{})
 	}
 	c.reading = false
@@ -347,10 +350,18 @@ func (c *conn) receive(socket Conn, buffer []byte, pause time.Time) (int, error)
 	return n, err
 }
 
-// collectAll gives back the chunks that have their replies, and drops their entries.
+// lending reports whether the writer has the last chunk's own request.
+func (c *conn) lending() bool { return !c.idle() && c.entries[len(c.entries)-1].lent }
+
+// collectAll gives back the chunks that have their replies, and drops their entries. A reply can
+// come before the write has returned. Its chunk waits for that, so that its request can be reused.
 func (c *conn) collectAll(now time.Time) {
 	before := c.first
-	c.collect(len(c.entries), now)
+	end := len(c.entries)
+	if c.lending() {
+		end--
+	}
+	c.collect(end, now)
 	if c.first == before {
 		return
 	}

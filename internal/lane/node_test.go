@@ -22,6 +22,7 @@ type fakeConn struct {
 	replies chan []byte
 	closed  chan struct{}
 	unread  []byte
+	returns chan struct{} // if it is not nil, each Write waits for a token once it has taken its bytes
 
 	mu      sync.Mutex
 	written []byte
@@ -47,8 +48,15 @@ func (c *fakeConn) Read(p []byte, _ time.Time) (int, error) {
 
 func (c *fakeConn) Write(p []byte, _ time.Time) (int, error) {
 	c.mu.Lock()
-	defer c.mu.Unlock()
 	c.written = append(c.written, p...)
+	c.mu.Unlock()
+	if c.returns != nil {
+		select {
+		case <-c.returns:
+		case <-c.closed:
+			return len(p), io.ErrClosedPipe
+		}
+	}
 	return len(p), nil
 }
 
@@ -319,4 +327,30 @@ func TestAStreamGetsOneRoundTripAheadWhileThereAreSmallCalls(t *testing.T) {
 		time.Sleep(2 * noticeable)
 		assert.Greater(t, b.StreamShare(), 1<<30)
 	})
+}
+
+func TestAReplyThatComesBeforeItsWriteHasReturnedLeavesTheRequestReusable(t *testing.T) {
+	for name, endWrite := range map[string]func(*fakeConn){
+		"it returns":   func(conn *fakeConn) { conn.returns <- struct{}{} },
+		"it times out": func(*fakeConn) { time.Sleep(2 * time.Second) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			onBench(t, Config{WriteTimeout: time.Second}, func(b *bench) {
+				require.NoError(t, b.Connect(context.Background()))
+				conn := b.conns[0]
+				conn.returns = make(chan struct{}, 1)
+				conn.returns <- struct{}{}
+				c := b.send(&Chunk{Writes: true, Request: make([]byte, 2*bufferSize)})
+				require.Len(t, conn.written, len(c.Request))
+				conn.answer(okReply)
+				require.False(t, c.Back())
+
+				endWrite(conn)
+				synctest.Wait()
+				require.True(t, c.Back())
+				assert.Equal(t, Answered, c.Outcome)
+				assert.False(t, c.Borrowed)
+			})
+		})
+	}
 }
