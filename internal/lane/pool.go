@@ -195,7 +195,7 @@ func (p *pool) dialWanted(now time.Time) {
 func (p *pool) startDial(probe bool, now time.Time) {
 	n := p.node
 	pause := min(now.Sub(n.health.since)/4, noticeable) // It grows from nothing as the failures go on.
-	if n.closed != nil || now.Sub(p.dials.failedAt) < pause {
+	if n.closed != nil || now.Sub(p.dials.failedAt) <= pause {
 		return
 	}
 	if len(p.conns) >= p.limit() { // Make room by giving up a connection that nobody waits for.
