@@ -395,7 +395,8 @@ func (c *conn) fail(err error) {
 		c.abort(Broken, err)
 	default:
 		c.abort(Recalled, err)
-		if now := time.Now(); !c.fresh { // What killed this connection has probably killed the others.
+		if now := time.Now(); !c.fresh { // What killed this connection has probably killed the others, and the dials.
+			c.pool.dials.movedAt = time.Time{}
 			c.pool.probe(now, false, now)
 		}
 	}

@@ -96,15 +96,22 @@ func (c *fakeConn) isClosed() bool {
 // A bench is a Node in virtual time, whose dials succeed at once.
 type bench struct {
 	*Node
-	conns []*fakeConn
-	sent  int
+	conns     []*fakeConn
+	sent      int
+	dialsHang bool // until the test is over
+	over      chan struct{}
 }
 
 func onBench(t *testing.T, cfg Config, test func(b *bench)) {
 	bubble.Test(t, func(*testing.T) {
-		b := new(bench)
+		b := &bench{over: make(chan struct{})}
+		defer close(b.over)
 		var dialling sync.Mutex
 		b.Node = NewNode(Transport{Dial: func(context.Context, *Progress) (Conn, error) {
+			if b.dialsHang {
+				<-b.over
+				return nil, io.EOF
+			}
 			dialling.Lock()
 			defer dialling.Unlock()
 			b.conns = append(b.conns, &fakeConn{replies: make(chan []byte, 64), closed: make(chan struct{})})
@@ -351,6 +358,35 @@ func TestAReplyThatComesBeforeItsWriteHasReturnedLeavesTheRequestReusable(t *tes
 				assert.Equal(t, Answered, c.Outcome)
 				assert.False(t, c.Borrowed)
 			})
+		})
+	}
+}
+
+func TestADialThatHangsDoesNotDelayTheReplacementOfAResetConnection(t *testing.T) {
+	onBench(t, Config{}, func(b *bench) {
+		b.connOf(b.send(read())).answer(okReply)
+		b.send(read())
+		b.dialsHang = true
+		waiting := b.send(write())
+		b.dialsHang = false
+		b.conns[0].hangUp()
+		assert.NotNil(t, b.connOf(waiting))
+	})
+}
+
+func TestAConnectionThatIsServedLateAfterAStallKeepsItsReads(t *testing.T) {
+	for late, want := range map[time.Duration]Outcome{noticeable - tick: Answered, 2 * noticeable: Recalled} {
+		onBench(t, Config{}, func(b *bench) {
+			b.connOf(b.send(read())).answer(okReply)
+			first := b.send(read())
+			second := b.send(read())
+			b.connOf(first).answer(okReply)
+			time.Sleep(2 * noticeable)
+			b.connOf(b.send(&Chunk{Writes: true, Deadline: time.Now().Add(longSilence / 2)})).answer(okReply)
+			time.Sleep(late)
+			b.connOf(second).answer(okReply)
+			require.True(t, second.Back())
+			assert.Equal(t, want, second.Outcome)
 		})
 	}
 }

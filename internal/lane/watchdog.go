@@ -37,8 +37,9 @@ type pipelineWatch struct {
 	quiet   time.Duration // since movedAt
 
 	// These last until bytes move.
-	unproven bool // it has been idle, and may have died unnoticed
-	doubtful bool // that is likely: it was idle for long, or another connection is in trouble
+	unproven  bool          // it has been idle, and may have died unnoticed
+	doubtful  bool          // that is likely: it was idle for long, or another connection is in trouble
+	overtaken time.Duration // how long ago the node answered something that was sent later
 }
 
 // start keeps the watchdog going.
@@ -136,6 +137,7 @@ func (w *watchdog) inspect(p *Pipeline, elapsed time.Duration, now time.Time) (m
 		patience = w.patience(p.kinds, tick)
 	}
 	canPause := p.kinds&pausable != 0
+	overtaken := n.health.answered.After(s.movedAt)
 
 	switch {
 	case p.flow == stuck:
@@ -146,8 +148,10 @@ func (w *watchdog) inspect(p *Pipeline, elapsed time.Duration, now time.Time) (m
 		}
 	case canPause && !s.movedAt.Before(w.pausedAt) && now.Sub(w.pausedAt) < probeInterval:
 		// It has just replaced a stuck one, so the node pauses writes, and a third would fare no better.
-	case n.health.answered.After(s.movedAt):
-		// The node has answered something that was sent later.
+	case overtaken && !s.doubtful && !s.unproven && s.overtaken < noticeable:
+		// A node that comes out of a stall serves its connections in any order.
+		s.overtaken += elapsed
+	case overtaken:
 		n.carrier.probe(s.movedAt, false, now)
 		p.setAside(stuck)
 		p.giveBackIf(Recalled, errRecalled, func(e *entry) bool { return e.repeatable() && !e.chunk.NoResend })
