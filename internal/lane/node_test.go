@@ -390,3 +390,16 @@ func TestAConnectionThatIsServedLateAfterAStallKeepsItsReads(t *testing.T) {
 		})
 	}
 }
+
+func TestTheClockMovesBetweenARefusalAndTheNextDial(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
+		refuse := func(context.Context, *Progress) (Conn, error) { return nil, io.EOF }
+		b := bench{Node: NewNode(Transport{Dial: refuse}, &Config{}, func() {})}
+		defer b.Close(io.EOF)
+		b.send(read())
+		b.send(read())
+		assert.Equal(t, 1, b.Stats().Dials)
+		time.Sleep(2 * tick)
+		assert.Equal(t, 2, b.Stats().Dials)
+	})
+}

@@ -191,7 +191,8 @@ func (p *pool) dialWanted(now time.Time) {
 	p.wanted = 0
 }
 
-// startDial dials, unless one has just failed or there is no room.
+// startDial dials, unless one has just failed or there is no room. The clock must have moved
+// since a failure, or in virtual time a node that refuses at once would be dialled for ever.
 func (p *pool) startDial(probe bool, now time.Time) {
 	n := p.node
 	pause := min(now.Sub(n.health.since)/4, noticeable) // It grows from nothing as the failures go on.

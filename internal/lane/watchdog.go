@@ -37,9 +37,9 @@ type pipelineWatch struct {
 	quiet   time.Duration // since movedAt
 
 	// These last until bytes move.
-	unproven  bool          // it has been idle, and may have died unnoticed
-	doubtful  bool          // that is likely: it was idle for long, or another connection is in trouble
-	overtaken time.Duration // how long ago the node answered something that was sent later
+	unproven     bool          // it has been idle, and may have died unnoticed
+	doubtful     bool          // that is likely: it was idle for long, or another connection is in trouble
+	overtakenFor time.Duration // since the node was seen to have answered something that was sent later
 }
 
 // start keeps the watchdog going.
@@ -148,9 +148,9 @@ func (w *watchdog) inspect(p *Pipeline, elapsed time.Duration, now time.Time) (m
 		}
 	case canPause && !s.movedAt.Before(w.pausedAt) && now.Sub(w.pausedAt) < probeInterval:
 		// It has just replaced a stuck one, so the node pauses writes, and a third would fare no better.
-	case overtaken && !s.doubtful && !s.unproven && s.overtaken < noticeable:
+	case overtaken && !s.doubtful && !s.unproven && s.overtakenFor < noticeable:
 		// A node that comes out of a stall serves its connections in any order.
-		s.overtaken += elapsed
+		s.overtakenFor += elapsed
 	case overtaken:
 		n.carrier.probe(s.movedAt, false, now)
 		p.setAside(stuck)
