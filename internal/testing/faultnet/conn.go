@@ -108,19 +108,19 @@ func (c *conn) writeFailure() error {
 // enqueue gives p to the uplink, and waits whenever that is full. It needs mu.
 func (c *conn) enqueue(p []byte) (n int, err error) {
 	if c.up == nil {
-		c.up = &uplink{conn: c}
+		c.up = newUplink(c)
 		_ = c.Conn.SetWriteDeadline(time.Time{})
 	}
 	for n < len(p) {
 		if err := c.writeFailure(); err != nil {
 			return n, c.failure("write", err)
 		}
-		room := min(c.link.window()-c.up.queue.bytes, len(p)-n)
+		room := min(c.link.window()-c.up.bytes(), len(p)-n)
 		if room <= 0 {
 			c.writable.wait(&c.mu, c.writeDeadline)
 			continue
 		}
-		c.up.send(p[n : n+room])
+		c.up.crossing.send(p[n : n+room])
 		n += room
 		if c.state == forgotten {
 			c.setState(reset)
@@ -223,7 +223,7 @@ func (c *conn) cut() {
 }
 
 // sending reports whether the uplink has bytes to pass on. It needs mu.
-func (c *conn) sending() bool { return c.up != nil && c.up.busy }
+func (c *conn) sending() bool { return c.up != nil && (c.up.busy || c.up.crossing.queue.bytes > 0) }
 
 // hangUp stops sending, and gives the server time to hang up too. Just closing a
 // socket with unread replies would send a reset, which can destroy bytes that

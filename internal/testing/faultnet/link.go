@@ -121,6 +121,7 @@ func (l *link) heal() {
 // resume ends a pause of writes, and has each uplink look at its queue again.
 func (l *link) resume() {
 	l.paused.Store(false)
+	l.node.idleUntil(time.Now())
 	l.each(func(c *conn) {
 		if c.up != nil {
 			c.up.hurry()

@@ -34,12 +34,21 @@ func (p *pacer) setRate(rate float64) {
 	p.rate, p.free = max(rate, 0), latest(p.free, time.Now())
 }
 
+// idleUntil keeps bookings from catching up on the time before t.
+func (p *pacer) idleUntil(t time.Time) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.free = latest(p.free, t)
+}
+
 // clear ends the limit and the bookings.
 func (p *pacer) clear() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.rate, p.free = 0, time.Time{}
 }
+
+func (p *pacer) unlimited() bool { return p.within(time.Second) == math.MaxInt }
 
 // within returns how many units pass in d.
 func (p *pacer) within(d time.Duration) int {

@@ -128,3 +128,36 @@ func TestAnIdleConnectionCanBePeekedAtWhileItIsShaped(t *testing.T) {
 		assert.NoError(t, raw.Read(func(uintptr) bool { return true }))
 	})
 }
+
+const set = "*3\r\n$3\r\nSET\r\n$1\r\nk\r\n$1\r\nv\r\n"
+
+// timeSets returns how long n SETs take, which it writes one by one.
+func timeSets(t *testing.T, conn net.Conn, n int) time.Duration {
+	start := time.Now()
+	for range n {
+		_, err := io.WriteString(conn, set)
+		require.NoError(t, err)
+	}
+	_, err := io.ReadFull(conn, make([]byte, n*len("+OK\r\n")))
+	require.NoError(t, err)
+	return time.Since(start)
+}
+
+func TestPausedWritesTakeTheirTimeAfterThePause(t *testing.T) {
+	onNode(t, func(t *testing.T, d *faultnet.Dialer, _ *clustertest.Cluster, addr string) {
+		conn := dial(t, d, addr)
+		d.SetServiceTime(addr, 10*time.Millisecond)
+		time.AfterFunc(time.Second, d.PauseWrites(addr))
+		assert.Equal(t, time.Second+100*time.Millisecond, timeSets(t, conn, 10))
+	})
+}
+
+func TestBytesCrossTheLinkDuringAStallWhateverOtherConnectionsSend(t *testing.T) {
+	onNode(t, func(t *testing.T, d *faultnet.Dialer, _ *clustertest.Cluster, addr string) {
+		conn, other := dial(t, d, addr), dial(t, d, addr)
+		d.SetBandwidth(addr, 20*len(set))
+		d.Stall(addr, time.Second)
+		time.AfterFunc(950*time.Millisecond, func() { _, _ = io.WriteString(other, ping) })
+		assert.Less(t, timeSets(t, conn, 10), 1200*time.Millisecond)
+	})
+}

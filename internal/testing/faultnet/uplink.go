@@ -8,17 +8,18 @@ import (
 // pausable finds the name of a command that waits while writes are paused.
 var pausable = regexp.MustCompile(`(?i)\r\n(m?set|eval|evalsha|multi|del\w*|unlink|incr\w*|p?expire|[lr]push|hset)\r\n`)
 
-// An uplink carries a conn's writes to the server. Each crosses the distance,
-// and then takes turns on the link's bandwidth and on the server's time.
+// An uplink carries a conn's writes to the server. Each makes its crossing, and
+// then takes turns on the server's time.
 //
 // It waits on a timer and not in a goroutine, so a synctest bubble can end while
 // a closed connection still has bytes under way. Its methods need the conn's mu.
 type uplink struct {
-	conn  *conn
-	queue queue
-	busy  bool // forward is running, or the timer will run it
-	timer *time.Timer
-	err   error // why the server takes no more
+	conn     *conn
+	crossing crossing
+	queue    queue
+	busy     bool // forward is running, or the timer will run it
+	timer    *time.Timer
+	err      error // why the server takes no more
 
 	commands commandScanner
 	greeted  bool      // the handshake has been paid for
@@ -26,11 +27,29 @@ type uplink struct {
 	due      time.Time // when that turn ends
 }
 
-func (u *uplink) send(p []byte) {
-	u.queue.push(p, time.Now().Add(u.conn.link.path.out()))
-	if !u.busy && u.conn.state == live {
+func newUplink(c *conn) *uplink {
+	u := &uplink{conn: c}
+	u.crossing.to = u
+	return u
+}
+
+// bytes returns how many have been written and have not been given to the server.
+func (u *uplink) bytes() int { return u.crossing.queue.bytes + u.queue.bytes }
+
+// receive takes bytes that are at the server from the given time.
+func (u *uplink) receive(p []byte, arrival time.Time) {
+	u.queue.push(p, arrival)
+	if !u.busy && u.conn.reachesServer() {
 		u.busy = true
 		u.forwardAt(u.queue.segments[0].arrival)
+	}
+}
+
+// start has forward run, which ends a connection that has nothing more to send.
+func (u *uplink) start() {
+	if !u.busy {
+		u.busy = true
+		u.forwardAt(time.Now())
 	}
 }
 
@@ -44,6 +63,7 @@ func (u *uplink) forwardAt(t time.Time) {
 
 // hurry ends the wait for a turn that was booked under faults that are gone.
 func (u *uplink) hurry() {
+	u.crossing.hurry()
 	u.due = time.Now()
 	if u.timer != nil && u.timer.Stop() {
 		u.timer.Reset(0)
@@ -89,7 +109,7 @@ func (u *uplink) forward() {
 		c.writable.ring()
 	}
 	u.busy = false
-	if c.closed || c.state == cut {
+	if (c.closed || c.state == cut) && !c.sending() {
 		c.hangUp()
 	}
 }
@@ -97,8 +117,8 @@ func (u *uplink) forward() {
 // book takes one turn for the start of s.
 func (u *uplink) book(s segment) {
 	l := u.conn.link
-	n, commands := u.commands.scan(s.data[:min(len(s.data), l.up.turn(packetSize))], l.node.turn(1))
-	u.booked, u.due = n, l.up.reserve(n, s.arrival)
+	n, commands := u.commands.scan(s.data, l.node.turn(1))
+	u.booked, u.due = n, s.arrival
 	if !u.greeted {
 		u.greeted = true
 		u.due = l.node.occupy(u.conn.handshake, u.due)
