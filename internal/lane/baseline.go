@@ -5,6 +5,10 @@ import (
 	"time"
 )
 
+// A queue at the node of under minTarget is noise. One of ample keeps the node busy whatever the
+// noise, and a longer one only makes the limit slower to act.
+const minTarget, ample = 3 * tick, 10 * tick
+
 // A baseline splits a lane's latency into the part that less load would not cure, such as
 // distance, and a climb above it, which is a queue at the node.
 type baseline struct {
@@ -43,7 +47,7 @@ func (b *baseline) observe(s *sample, limited bool, now time.Time) (futile bool)
 	}
 	b.base = min(b.base, s.took)
 
-	target := max(3*tick, b.base/8)
+	target := max(minTarget, b.base/8, min(s.budget/5, ample))
 	if slack := s.budget - b.base; slack > 0 {
 		target = min(target, slack/4*3)
 	}
@@ -60,5 +64,5 @@ func (b *baseline) overloaded(s *sample) bool {
 // goal returns how long a chunk like s should take under a limit. Much of the callers' time
 // costs them nothing, and allows for a base that is too low.
 func (b *baseline) goal(s *sample) time.Duration {
-	return max(b.base+b.target, min(s.budget/8*5, longSilence/2))
+	return max(b.base+b.target, min(s.budget/8*5, ample))
 }

@@ -151,7 +151,7 @@ func (w *window) sheds(c *Chunk, now time.Time) bool {
 		return false
 	}
 	left := c.timeLeft(now)
-	margin := min(time.Duration(w.shedLately(now))*w.service/5, max(c.budget()-w.need, 0)/2)
+	margin := min(time.Duration(w.shedLately(now))*w.service/5, max(c.budget()-w.need, 0)/2, minTarget)
 	if left >= w.need+margin || (c.next == nil && left >= w.baseline.base) {
 		return false
 	}
