@@ -151,14 +151,24 @@ func (c *conn) beginWrite(pending []byte, now time.Time) {
 	}
 }
 
-// ping asks whether the idle connection is alive.
+// ping asks whether the connection is alive.
 func (c *conn) ping(now time.Time) {
 	c.beginWrite(pingRequest, now)
-	c.watch.doubtful = true
+	c.watch.doubtful = c.watch.doubtful || c.idle()
 	c.mu.Lock()
 	c.addProbe(now).end = c.written + int64(len(pingRequest))
 	c.mu.Unlock()
 	c.start(c.finishWrite)
+}
+
+// needsPing reports whether the connection has gone quiet while its lane holds work back. A
+// balancer that has forgotten a connection resets it only when it is written to. The pings
+// grow rarer as the silence goes on, since each costs a stalled node time.
+func (c *conn) needsPing(now time.Time) bool {
+	l := c.lane
+	holds := l != nil && (l.queue.head != nil || l.deferred.head != nil)
+	return holds && c.flow == flowing && !c.idle() && !c.writing &&
+		c.watch.quiet > noticeable+4*l.window.service && now.Sub(c.usedAt) >= c.watch.quiet/2
 }
 
 // start runs f on a goroutine, with Node.mu held.
@@ -395,9 +405,8 @@ func (c *conn) fail(err error) {
 		c.abort(Broken, err)
 	default:
 		c.abort(Recalled, err)
-		if now := time.Now(); !c.fresh { // What killed this connection has probably killed the others, and the dials.
-			c.pool.dials.movedAt = time.Time{}
-			c.pool.probe(now, false, now)
+		if !c.fresh {
+			c.pool.suspectOthers(c, time.Now())
 		}
 	}
 }

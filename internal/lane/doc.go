@@ -30,6 +30,8 @@
 //     the [watchdog] finds out whether the node or the connection is at fault. After a
 //     second of silence, a chunk that could not outwait the node is skipped.
 //
+// A chunk that has waited for a dial until it cannot finish goes behind those that can.
+//
 // Locks are taken in the order Node.mu, Pipeline.mu. Neither is held during I/O.
 package lane
 

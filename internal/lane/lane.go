@@ -32,6 +32,9 @@ type lane struct {
 	deferred queue
 	overdue  time.Duration // how long replies have been missing; 0 while they come
 
+	connectedAt time.Time     // when a dial last ended its wait; zero once it has had a reply since
+	roundTrip   time.Duration // as it was known then
+
 	answered time.Time // when the latest chunk that has been answered was sent
 	itemSize int       // about the median of the bytes in an item's reply
 	mostCost int       // that a Sender's next pipeline may have; 0 for the usual
@@ -49,16 +52,32 @@ func (l *lane) push(c *Chunk, now time.Time) {
 
 // defers reports whether c should stay unsent for another tick.
 //
+// A chunk that has waited for a dial until it has less than a round trip left would only delay
+// those behind it. It is not shed, since the first reply may show that the route is now shorter.
+//
 // A silence may mean that the node has become more distant, so a chunk keeps enough time for
 // any route, and a hasty one goes at once. But once a near node has been silent for longer
 // than a write's whole budget, that write is better off Failed than Unknown.
 func (l *lane) defers(c *Chunk, now time.Time) bool {
+	if c.QueuedAt.Before(l.connectedAt) && c.timeLeft(now) < l.roundTrip {
+		return true
+	}
 	if l.overdue == 0 {
 		return false
 	}
 	latency := max(l.latency.usual, l.latency.last)
 	hopeless := c.Writes && latency < tick && l.overdue >= c.budget()
 	return hopeless || c.timeLeft(now)-tick > max(probeInterval, 4*latency)
+}
+
+// connected notes that a dial has succeeded, and how long it took. That is two round trips at least,
+// which bounds one also if the lane's earlier chunks were all slow to run.
+func (l *lane) connected(took time.Duration, now time.Time) {
+	if l.window.load == 0 {
+		l.connectedAt = now
+		l.roundTrip = min(l.latency.least, took/2)
+		l.queue.take(func(c *Chunk) bool { return l.defers(c, now) }, l.deferred.push)
+	}
 }
 
 // setOverdue also queues the deferred chunks that need not or cannot wait any longer.
@@ -116,6 +135,7 @@ func (l *lane) observe(e *entry, now time.Time) {
 	s.took = max(now.Sub(e.sentAt), 1)
 	s.change = l.latency.observe(e.sentAt, s.took, s.load == s.cost)
 	l.window.observe(&s, l.queue.cost, now)
+	l.connectedAt = time.Time{}
 	l.setOverdue(0, now)
 }
 

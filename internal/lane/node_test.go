@@ -403,3 +403,75 @@ func TestTheClockMovesBetweenARefusalAndTheNextDial(t *testing.T) {
 		assert.Equal(t, 2, b.Stats().Dials)
 	})
 }
+
+func (c *fakeConn) pings() int {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return bytes.Count(c.written, pingRequest)
+}
+
+// stall leaves the reads' connection, which has just answered, owing a reply.
+func (b *bench) stall() *fakeConn {
+	conn := b.connOf(b.send(read()))
+	b.send(read())
+	conn.answer(okReply)
+	return conn
+}
+
+func TestAQuietConnectionIsPingedEverMoreRarelyWhileWorkIsHeldBack(t *testing.T) {
+	onBench(t, Config{}, func(b *bench) {
+		conn := b.stall()
+		time.Sleep(2 * noticeable)
+		assert.Zero(t, conn.pings())
+		require.Nil(t, b.connOf(b.send(read())))
+		time.Sleep(2 * tick)
+		assert.Equal(t, 1, conn.pings())
+		time.Sleep(10 * noticeable)
+		assert.Equal(t, 3, conn.pings())
+	})
+}
+
+func TestAShortStallOfAConnectionInUseCostsTheNodeNoProbe(t *testing.T) {
+	onBench(t, Config{}, func(b *bench) {
+		b.Warm(context.Background())
+		idle := b.conns[0]
+		if b.stall() == idle {
+			idle = b.conns[1]
+		}
+		time.Sleep(probeInterval - 2*tick)
+		assert.Zero(t, idle.pings())
+		assert.Equal(t, 2, b.Stats().Dials)
+		time.Sleep(4 * tick)
+		assert.Equal(t, 1, idle.pings())
+		assert.Equal(t, 3, b.Stats().Dials)
+	})
+}
+
+func TestOneDialFollowsAResetOfSeveralConnections(t *testing.T) {
+	onBench(t, Config{}, func(b *bench) {
+		b.connOf(b.send(read())).answer(okReply)
+		b.connOf(b.send(write())).answer(okReply)
+		b.send(read())
+		b.dialsHang = true
+		b.conns[0].hangUp()
+		b.send(read())
+		require.Equal(t, 3, b.Stats().Dials)
+		b.conns[1].hangUp()
+		assert.Equal(t, 3, b.Stats().Dials)
+	})
+}
+
+func TestAChunkThatADialHasLeftNoTimeGoesAfterTheFirstReply(t *testing.T) {
+	now := time.Now()
+	l := &lane{latency: latency{least: noticeable}}
+	late := &Chunk{QueuedAt: now.Add(-2 * tick), Deadline: now.Add(noticeable - 1)}
+	timely := &Chunk{QueuedAt: now.Add(-tick), Deadline: now.Add(noticeable)}
+	l.push(late, now)
+	l.push(timely, now)
+	l.connected(tick, now)
+	assert.Same(t, late, l.next(now), "after a quick dial")
+	l.connected(2*noticeable, now)
+	assert.Same(t, timely, l.next(now))
+	l.observe(&entry{sentAt: now, sample: sample{cost: 1, budget: noticeable}}, now)
+	assert.Same(t, late, l.next(now))
+}

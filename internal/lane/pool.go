@@ -34,10 +34,11 @@ type pool struct {
 	node *Node
 	dial func(context.Context, *Progress) (Conn, error)
 
-	conns   []*conn
-	closing int // sockets that have left conns and are not closed yet
-	dials   dials
-	wanted  int // how many connections to have, if more are to be dialled although no chunk waits
+	conns    []*conn
+	closing  int // sockets that have left conns and are not closed yet
+	dials    dials
+	hungUpAt time.Time // when the server last hung up on a connection that had been of use
+	wanted   int       // how many connections to have, if more are to be dialled although no chunk waits
 }
 
 // pick returns the connection for the next chunks of l, or nil if they should wait.
@@ -150,6 +151,16 @@ func (p *pool) probe(quietSince time.Time, dial bool, now time.Time) {
 	}
 }
 
+// suspectOthers is for when the server has hung up on c. What killed that connection has probably
+// killed the others, and the dials under way, unless they already replace another of its victims.
+func (p *pool) suspectOthers(c *conn, now time.Time) {
+	if p.hungUpAt.Before(c.heardAt) {
+		p.dials.movedAt = time.Time{}
+	}
+	p.hungUpAt = now
+	p.probe(now, p.node.Suspect(), now) // A suspect node's work may all be deferred, and then asks for no dial.
+}
+
 func (p *pool) abort(pipeline *Pipeline, outcome Outcome, err error) {
 	i := slices.IndexFunc(p.conns, func(c *conn) bool { return &c.Pipeline == pipeline })
 	p.conns[i].abort(outcome, err)
@@ -168,9 +179,12 @@ func (p *pool) maintain(now time.Time) bool {
 			err = errWriteTimeout
 			quiet = min(quiet, now.Sub(c.usedAt))
 		}
-		if limit > 0 && !c.idle() && quiet >= limit {
+		switch {
+		case limit > 0 && !c.idle() && quiet >= limit:
 			c.abort(Down, err)
-		} else {
+		case c.needsPing(now):
+			c.ping(now)
+		default:
 			c.needReader() // A caller that has written may be busy with another node.
 		}
 	}
@@ -231,6 +245,9 @@ func (p *pool) endDial(d *dial, socket Conn, err error) {
 		p.close(socket, false)
 	case err == nil:
 		n.health.heard(d.start)
+		for _, l := range n.lanes {
+			l.connected(p.dials.took, now)
+		}
 		c := newConn(p, socket, now)
 		p.conns = append(p.conns, c)
 		n.pipelines = append(n.pipelines, &c.Pipeline)

@@ -159,10 +159,12 @@ func (w *watchdog) inspect(p *Pipeline, elapsed time.Duration, now time.Time) (m
 			w.pausedAt = now
 		}
 	case p.kinds != 0:
-		// Idle connections are asked at once. A dial costs a stalled node more, so it waits
-		// unless this connection is the likelier fault, or no later call has come to tell.
-		alone := s.unproven && p.items > 0 && w.wantedAt.Sub(s.movedAt) <= tick
-		n.carrier.probe(s.movedAt, s.doubtful || s.quiet >= probeInterval || (alone && s.quiet >= 2*patience), now)
+		// Probes cost a stalled node time, which adds up over many Clients. So they wait unless this
+		// connection is the likelier fault, or no later call has come to tell. A dial costs most.
+		likely := s.doubtful || s.quiet >= probeInterval
+		if alone := s.unproven && p.items > 0 && w.wantedAt.Sub(s.movedAt) <= tick; likely || alone {
+			n.carrier.probe(s.movedAt, likely || s.quiet >= 2*patience, now)
+		}
 	}
 	if p.flow == stuck && p.items == 0 {
 		n.carrier.abort(p, Withdrawn, nil)

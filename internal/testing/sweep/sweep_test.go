@@ -79,3 +79,18 @@ func TestCheapCallsAmongCostlyOnesFareAsWithAPlainClient(t *testing.T) {
 		}
 	}
 }
+
+// Only a write shows that a balancer has forgotten a connection, and in an overload or a stall
+// a Client holds its work back.
+func TestAResetIsNoticedWhileWorkIsHeldBack(t *testing.T) {
+	overload := fairWeather
+	overload.load, overload.rate, overload.deadline = 1.5, 600, 500*time.Millisecond
+	stall := fairWeather
+	stall.distance, stall.laterDistance, stall.deadline = time.Millisecond, time.Millisecond, 50*time.Millisecond
+	stall.firstStall, stall.stall = 900*time.Millisecond, 300*time.Millisecond
+	for _, s := range []scenario{overload, stall} {
+		s.mishap, s.mishapAt, s.writes = broken, time.Second, 1
+		c := compare(t, s, newOpened)
+		assert.LessOrEqual(t, c.worseBy(), 0.05, c.String())
+	}
+}
