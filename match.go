@@ -104,7 +104,7 @@ func (m *matcher) take(i int, reply []resp.Value, answer wire.Answer, as wire.Va
 	m.answered++
 	switch {
 	case answer.Verdict == wire.Error:
-		m.setBack(i, m.refuse(i, answer.Data, refusal{traits: l.traits(i), as: as, merged: merged}))
+		m.setBack(i, m.refuse(i, answer.Text.Data, refusal{traits: l.traits(i), as: as, merged: merged}))
 	case m.chunk.Role == plan.AsReplica && (answer.Verdict == wire.NotFound || wire.LooksMissing(reply)):
 		m.setBack(i, &failure{remedy: askPrimary})
 	case answer.Verdict == wire.Unexpected && l.in.at(i).Variants() == 0:
@@ -260,13 +260,13 @@ func (m *matcher) matchParts(i int, t wire.Transaction) (parts []Result, f *fail
 		case wire.List:
 			setList(result, reply, part.Source)
 		case wire.Error:
-			parsed := errorreply.Parse(string(answer.Data))
+			parsed := errorreply.Parse(string(answer.Text.Data))
 			*result = Result{Status: Failed, Err: blame(node, errorOf(parsed, part.Source))}
 			if !traits.NoEffect(parsed) {
 				*result = Result{Status: Unknown, Err: unknownOutcome(result.Err, traits)}
 			}
 			if !refused {
-				first.reply = string(answer.Data)
+				first.reply = string(answer.Text.Data)
 				first.source = part.Source
 				refused = true
 			}

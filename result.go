@@ -47,8 +47,8 @@ func setText(r *Result, text []byte) {
 func setAnswer(r *Result, answer wire.Answer) {
 	r.Status = [...]Status{wire.OK: OK, wire.NotFound: NotFound, wire.Conflict: Conflict}[answer.Verdict]
 	r.TTL = answer.TTL
-	if answer.Data != nil {
-		setText(r, answer.Data)
+	if answer.Text != nil {
+		setText(r, answer.Text.Data)
 	}
 }
 

@@ -12,10 +12,11 @@ import (
 	"github.com/redisbatch/redisbatch/internal/resp"
 )
 
-// An Answer is what a reply means for its op.
+// An Answer is what a reply means for its op. It is kept within four words, so that it stays in
+// registers: with a slice in it, matching the replies takes twice as long.
 type Answer struct {
 	Verdict Verdict
-	Data    []byte // the text of an OK that has one, or of an Error
+	Text    *resp.Value // of an OK that has one, or of an Error
 	TTL     time.Duration
 }
 
@@ -43,7 +44,7 @@ func (t *Traits) Decode(reply []resp.Value) Answer {
 	case t.stringsOnly && errorreply.Code(string(first.Data)) == "WRONGTYPE":
 		return Answer{Verdict: NotFound}
 	default:
-		return Answer{Verdict: Error, Data: first.Data}
+		return Answer{Verdict: Error, Text: first}
 	}
 }
 
@@ -71,7 +72,7 @@ func (op *Op) Decode(as Variant, reply []resp.Value, n, ops int) Answer {
 	// INCREX answers with the count and what it added, which after an overflow is 0.
 	case as == dialect.IncrEx && len(reply) == 3 && first.Len == 2:
 		if op.By != 0 && string(reply[2].Data) == "0" {
-			return Answer{Verdict: Error, Data: []byte("ERR increment or decrement would overflow")}
+			return Answer{Verdict: Error, Text: &resp.Value{Kind: resp.Error, Data: []byte("ERR increment or decrement would overflow")}}
 		}
 		return decodeInteger(reply[1:])
 
@@ -97,7 +98,7 @@ func either(condition bool, yes, no Verdict) Answer {
 
 func decodeValue(reply []resp.Value) Answer {
 	if reply[0].Kind == resp.String {
-		return Answer{Verdict: OK, Data: reply[0].Data}
+		return Answer{Verdict: OK, Text: &reply[0]}
 	}
 	return either(reply[0].Kind == resp.Null, NotFound, Unexpected)
 }
@@ -114,7 +115,7 @@ func valueWithTTL(value, ttl *resp.Value) Answer {
 	if value.Kind != resp.String || ttl.Kind != resp.Number || err != nil {
 		return either(value.Kind == resp.Null, NotFound, Unexpected)
 	}
-	answer := Answer{Verdict: OK, Data: value.Data}
+	answer := Answer{Verdict: OK, Text: value}
 	if ms != -1 { // That is no expiry.
 		answer.TTL = time.Duration(min(max(ms, 1), math.MaxInt64/int64(time.Millisecond))) * time.Millisecond
 	}
@@ -148,7 +149,7 @@ func decodeInteger(reply []resp.Value) Answer {
 	if _, err := strconv.ParseInt(string(reply[0].Data), 10, 64); err != nil {
 		return Answer{}
 	}
-	return Answer{Verdict: OK, Data: reply[0].Data}
+	return Answer{Verdict: OK, Text: &reply[0]}
 }
 
 func decodeAny(reply []resp.Value) Answer {
@@ -158,7 +159,7 @@ func decodeAny(reply []resp.Value) Answer {
 	case resp.List:
 		return either(slices.ContainsFunc(reply, func(v resp.Value) bool { return v.Kind == resp.Oversized }), Oversized, List)
 	}
-	return Answer{Verdict: OK, Data: reply[0].Data}
+	return Answer{Verdict: OK, Text: &reply[0]}
 }
 
 // LooksMissing reports whether a read could have had reply for a missing key. A replica
