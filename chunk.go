@@ -42,6 +42,8 @@ var (
 // readOnlyConns says that the connections are in READONLY mode to begin with.
 func (k *chunk) encode(l *ledger, groups []plan.Group, readOnlyConns, noteName bool) {
 	k.Request = slices.Grow(k.Request, k.Bytes+len(groups)*wire.CommandOverhead)
+	k.items = slices.Grow(k.items, len(groups))
+	k.spans = slices.Grow(k.spans, len(groups))
 	k.bySlot = l.hashed
 	k.SmallReplies = true
 
@@ -100,6 +102,7 @@ func (k *chunk) encode(l *ledger, groups []plan.Group, readOnlyConns, noteName b
 		k.add(after)
 	}
 	k.Items = len(k.items)
+	k.Values = slices.Grow(k.Values, k.Commands)
 }
 
 // chooseVariants returns a choice for each of groups.

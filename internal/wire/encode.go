@@ -14,7 +14,7 @@ const CommandOverhead = 64
 func (op *Op) Append(request []byte) (_ []byte, commands int) {
 	switch op.Kind {
 	case Get:
-		return resp.AppendArg(append(request, "*2\r\n$3\r\nget\r\n"...), op.Key), 1
+		return resp.AppendArg(append(request, "*2\r\n"+argGet...), op.Key), 1
 	case Exists:
 		return begin(request, "exists", op.Key, 0), 1
 	case Delete:
@@ -24,11 +24,11 @@ func (op *Op) Append(request []byte) (_ []byte, commands int) {
 	case Expire:
 		return appendTTL(begin(request, "pexpire", op.Key, 1), op.TTL), 1
 	case Put:
-		return op.appendSet(request, ""), 1
+		return op.beginSet(request, 0), 1
 	case PutIfAbsent:
-		return op.appendSet(request, "nx"), 1
+		return append(op.beginSet(request, 1), argNX...), 1
 	case PutIfPresent:
-		return op.appendSet(request, "xx"), 1
+		return append(op.beginSet(request, 1), argXX...), 1
 	case ReadCommand, PrimaryCommand, WriteCommand:
 		request = resp.AppendArg(append(request, op.Payload[:op.split]...), op.Key)
 		return append(request, op.Payload[op.split:]...), 1
@@ -42,13 +42,20 @@ func (op *Op) Append(request []byte) (_ []byte, commands int) {
 	return op.appendScript(request, "eval", text(op.script())), 1
 }
 
-func (op *Op) appendSet(request []byte, condition string) []byte {
-	request = begin(request, "set", op.Key, 1+min(len(condition), 1)+expiryArgs(op.TTL))
-	request = resp.AppendArg(request, op.Payload)
-	if condition != "" {
-		request = resp.AppendArg(request, condition)
-	}
-	return appendExpiry(request, op.TTL)
+// The constant args of the commonest commands are written out, since a constant is copied without a call.
+const (
+	argNX   = "$2\r\nnx\r\n"
+	argXX   = "$2\r\nxx\r\n"
+	argPX   = "$2\r\npx\r\n"
+	argSet  = "$3\r\nset\r\n"
+	argGet  = "$3\r\nget\r\n"
+	argIfEq = "$4\r\nifeq\r\n"
+)
+
+// beginSet appends a SET that has n more args after its value and its expiry.
+func (op *Op) beginSet(request []byte, n int) []byte {
+	request = append(resp.AppendArray(request, 3+expiryArgs(op.TTL)+n), argSet...)
+	return appendExpiry(resp.AppendArg(resp.AppendArg(request, op.Key), op.Payload), op.TTL)
 }
 
 // begin appends the start of a command that has n more args after its key.
@@ -71,7 +78,7 @@ func expiryArgs(ttl time.Duration) int {
 
 func appendExpiry(request []byte, ttl time.Duration) []byte {
 	if ttl > 0 {
-		return appendTTL(resp.AppendArg(request, "px"), ttl)
+		return appendTTL(append(request, argPX...), ttl)
 	}
 	return request
 }

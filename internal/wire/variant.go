@@ -119,9 +119,8 @@ func (e *Encoder) Append(request []byte, op *Op, as Variant) (_ []byte, commands
 		request, commands = op.Append(request)
 		return request, commands, 0
 	case as == dialect.SetIfEq:
-		request = resp.AppendArg(begin(request, "set", op.Key, 4+expiryArgs(op.TTL)), op.Payload)
-		request = resp.AppendArg(resp.AppendArg(resp.AppendArg(request, "ifeq"), op.Old), "get")
-		return appendExpiry(request, op.TTL), 1, as
+		request = resp.AppendArg(append(op.beginSet(request, 3), argIfEq...), op.Old)
+		return append(request, argGet...), 1, as
 	case as == dialect.IncrEx:
 		request = resp.AppendInt(resp.AppendArg(begin(request, "increx", op.Key, 5), "byint"), op.By)
 		return resp.AppendArg(appendExpiry(request, op.TTL), "enx"), 1, as
