@@ -199,7 +199,7 @@ func (c *Cache[K, V]) Refresh(ctx context.Context, keys []K) error {
 				misses = append(misses, miss[K, V]{item: it, state: stateRefresh})
 			}
 		}
-		runCall(request[K, V]{c, ctx, c.loader}, LoadRefresh, c.table.clock.Load(), misses)
+		runCall(request[K, V]{c, ctx, c.loader}, LoadRefresh, c.table.clock.Load(), misses).awaitFills()
 	}
 	return errorsOf(items)
 }

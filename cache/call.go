@@ -40,8 +40,8 @@ type news[K comparable, V any] struct {
 	own  bool        // the miss started that load
 }
 
-// runCall returns when each of misses has an answer or an error.
-func runCall[K comparable, V any](r request[K, V], reason LoadReason, began uint64, misses []miss[K, V]) {
+// runCall returns when each of misses has an answer or an error. [call.awaitFills] must follow.
+func runCall[K comparable, V any](r request[K, V], reason LoadReason, began uint64, misses []miss[K, V]) *call[K, V] {
 	c := &call[K, V]{
 		request: r, reason: reason, began: began, started: time.Now(), deadline: deadlineOf(r.ctx),
 		life: r.life, open: len(misses), wake: make(chan struct{}, 1),
@@ -61,7 +61,7 @@ func runCall[K comparable, V any](r request[K, V], reason LoadReason, began uint
 			misses[i].finish(c.err())
 		}
 	}
-	c.awaitFills()
+	return c
 }
 
 // err returns why the call must stop waiting, or nil.

@@ -132,6 +132,7 @@ func (f *flight[K, V]) trip(budget time.Duration, writes bool, loads []*load[K, 
 	opFor func(*load[K, V]) (redisbatch.Op, bool), settle func(*load[K, V], *redisbatch.Result),
 ) {
 	s := newStep(len(loads), writes)
+	defer s.release()
 	sent := make([]*load[K, V], 0, len(loads))
 	for _, l := range loads {
 		if l.plan == planSkip {

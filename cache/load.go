@@ -30,8 +30,8 @@ type load[K comparable, V any] struct {
 	plan plan
 
 	// From phaseLoaded.
-	row    V
 	exists bool
+	row    V
 	answer []byte // the row or its absence as it is stored; nil if it did not encode
 	err    error
 

@@ -23,6 +23,7 @@ const (
 type read[K comparable, V any] struct {
 	request[K, V]
 	items []item[K, V]
+	call  *call[K, V] // nil if it had no miss to load
 
 	// These are for the items that go to Redis, by index.
 	asked   []*item[K, V]
@@ -50,12 +51,16 @@ func runRead[K comparable, V any](req request[K, V], keys []K) *read[K, V] {
 		r.refresher.add(req, r.items)
 	}
 	if r.loader.load != nil && len(misses) > 0 {
-		runCall(req, LoadMiss, began, misses)
+		r.call = runCall(req, LoadMiss, began, misses)
 	}
 	return r
 }
 
+// release waits for the fills, which have gone on while the caller took its values.
 func (r *read[K, V]) release() {
+	if r.call != nil {
+		defer r.call.awaitFills()
+	}
 	if pool := &r.reads; cap(r.items) <= maxPooled {
 		clear(r.items)
 		clear(r.names)

@@ -26,7 +26,7 @@ func (s *slab) clone(b []byte, n int) []byte {
 // the others alive, so they are few.
 func carve[T any](spare *[]T, n int) *T {
 	if len(*spare) == 0 {
-		*spare = make([]T, min(n, 64))
+		*spare = make([]T, min(n, 256))
 	}
 	one := &(*spare)[0]
 	*spare = (*spare)[1:]

@@ -4,6 +4,7 @@ import (
 	"context"
 	"math"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/redisbatch/redisbatch"
@@ -50,8 +51,24 @@ type step struct {
 	replicas bool // it may read from replicas, if the Client does
 }
 
+// steps are pooled, since an op is larger than all else that a miss allocates for its key.
+var steps = sync.Pool{New: func() any { return new(step) }}
+
 func newStep(keys int, writes bool) *step {
-	return &step{names: make([]string, 0, keys), ops: make([]redisbatch.Op, 0, keys), writes: writes}
+	s, _ := steps.Get().(*step)
+	*s = step{names: slices.Grow(s.names, keys), ops: slices.Grow(s.ops, keys), writes: writes}
+	return s
+}
+
+// release lets s be used again. It need not be called.
+func (s *step) release() {
+	if cap(s.ops) <= maxPooled {
+		clear(s.names)
+		clear(s.ops)
+		s.names = s.names[:0]
+		s.ops = s.ops[:0]
+		steps.Put(s)
+	}
 }
 
 func (s *step) add(name string, op redisbatch.Op, bytes int) {

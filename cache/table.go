@@ -121,6 +121,10 @@ func (t *table[K, V]) finish(f *flight[K, V]) {
 func (t *table[K, V]) retire(f *flight[K, V]) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
+	if t.holdsOnly(f) { // Deleting its records one by one would be much of the time of a cold batch.
+		t.records = nil
+		return
+	}
 	lingers := false
 	for _, l := range f.loads {
 		if l.plan != planBypass || l.record == nil {
@@ -171,6 +175,13 @@ func (t *table[K, V]) recordOf(key K, name string, n int, spare *[]record[K, V])
 		t.records[name] = r
 	}
 	return r
+}
+
+// holdsOnly reports whether the table has nothing but the loads of f, none of which lingers.
+func (t *table[K, V]) holdsOnly(f *flight[K, V]) bool {
+	return len(t.records) == len(f.loads) && !slices.ContainsFunc(f.loads, func(l *load[K, V]) bool {
+		return l.plan == planBypass || l.record == nil || len(l.record.loads) > 1 || len(l.record.waiters) > 0
+	})
 }
 
 // prune removes r if nothing needs it.
