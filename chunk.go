@@ -41,7 +41,11 @@ var (
 // encode writes the commands of groups, straight into the bytes that are sent.
 // readOnlyConns says that the connections are in READONLY mode to begin with.
 func (k *chunk) encode(l *ledger, groups []plan.Group, readOnlyConns, noteName bool) {
-	k.Request = slices.Grow(k.Request, k.Bytes+len(groups)*wire.CommandOverhead)
+	size := k.Bytes + len(groups)*wire.CommandOverhead
+	for g := 0; l.variants && g < len(groups); g++ { // Bytes counts a script's source, but a digest mostly takes its place.
+		size -= len(l.in.at(groups[g].Head).Source())
+	}
+	k.Request = slices.Grow(k.Request, size)
 	k.items = slices.Grow(k.items, len(groups))
 	k.spans = slices.Grow(k.spans, len(groups))
 	k.bySlot = l.hashed
