@@ -1,7 +1,6 @@
 package wire
 
 import (
-	"cmp"
 	"iter"
 
 	"github.com/redisbatch/redisbatch/internal/resp"
@@ -39,7 +38,8 @@ type AtomicBuilder struct {
 // Measure checks part, and counts what it needs.
 func (b *AtomicBuilder) Measure(part *Op) {
 	if b.op.Kind == 0 {
-		b.op = Op{Kind: ReadAtomic, Key: part.Key}
+		b.op.Kind = ReadAtomic
+		b.op.Key = part.Key
 	}
 	size, err := part.Check()
 	switch {
@@ -50,7 +50,10 @@ func (b *AtomicBuilder) Measure(part *Op) {
 	case Kinds[part.Kind].Writes:
 		b.op.Kind = WriteAtomic
 	}
-	if b.extra.err = cmp.Or(b.extra.err, err); b.extra.err != nil {
+	if b.extra.err == nil {
+		b.extra.err = err
+	}
+	if b.extra.err != nil {
 		return
 	}
 	if part.CheckSlots() != nil || (part.Key != b.op.Key && Slot(part.Key) != Slot(b.op.Key)) {

@@ -22,7 +22,7 @@ func (op *Op) Append(request []byte) (_ []byte, commands int) {
 	case GetAndExpire:
 		return appendExpiry(begin(request, "getex", op.Key, 2), op.TTL), 1
 	case Expire:
-		return appendTTL(begin(request, "pexpire", op.Key, 1), op.TTL), 1
+		return appendTTL(resp.AppendArg(append(request, "*3\r\n$7\r\npexpire\r\n"...), op.Key), op.TTL), 1
 	case Put:
 		return op.beginSet(request, 0), 1
 	case PutIfAbsent:
