@@ -228,7 +228,8 @@ func (m *matcher) matchAtomic(i int, as wire.Variant, sent bool) {
 	parts, f := m.matchParts(i, t)
 	whole := pack(replyParts, parts)
 	if f == nil {
-		m.ledger.results[i] = Result{Status: OK, Reply: whole}
+		m.ledger.results[i].Status = OK
+		m.ledger.results[i].Reply = whole
 		m.ledger.finish(i)
 	} else {
 		m.setbacks = append(m.setbacks, setback{*f, i, whole})
@@ -248,7 +249,7 @@ func (m *matcher) matchParts(i int, t wire.Transaction) (parts []Result, f *fail
 	ran := false
 	parts = make([]Result, 0, op.Commands())
 	for part, reply := range op.Parts(t.Replies) {
-		parts = append(parts, Result{})
+		parts = parts[:len(parts)+1]
 		if reply == nil {
 			continue
 		}

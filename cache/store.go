@@ -51,7 +51,7 @@ type step struct {
 	replicas bool // it may read from replicas, if the Client does
 }
 
-// steps are pooled, since an op is larger than all else that a miss allocates for its key.
+// steps are pooled, since the ops of its two trips would be a sixth of what a miss allocates.
 var steps = sync.Pool{New: func() any { return new(step) }}
 
 func newStep(keys int, writes bool) *step {

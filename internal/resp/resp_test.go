@@ -2,8 +2,10 @@ package resp
 
 import (
 	"fmt"
+	"math"
 	"runtime"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 
@@ -220,4 +222,13 @@ func FuzzDecoder(f *testing.F) {
 			require.Empty(t, values)
 		}
 	})
+}
+
+func TestAnIntegerOfAnyLengthIsAppendedAsItsText(t *testing.T) {
+	for digits := range 19 {
+		power := int64(math.Pow10(digits))
+		for _, n := range []int64{-power, power - 1, power} {
+			assert.Equal(t, string(AppendArg([]byte("before"), strconv.FormatInt(n, 10))), string(AppendInt([]byte("before"), n)))
+		}
+	}
 }

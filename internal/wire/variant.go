@@ -60,10 +60,16 @@ func Choose(pipeline []Choice) {
 		for end < len(pipeline) && pipeline[end].Follows {
 			end++
 		}
-		chooseInSequence(pipeline[:end])
+		if alone := &pipeline[0]; end == 1 {
+			alone.As = cheapest(alone.As & alone.Op.Variants())
+		} else {
+			chooseInSequence(pipeline[:end])
+		}
 		pipeline = pipeline[end:]
 	}
 }
+
+func cheapest(usable Variant) Variant { return Variant(1 << bits.Len8(uint8(usable)) >> 1) }
 
 func chooseInSequence(sequence []Choice) {
 	// A digest may go ahead of a write only if the sequence itself has just sent the script.
@@ -88,7 +94,7 @@ func chooseInSequence(sequence []Choice) {
 		if i <= lastNew {
 			usable &^= byDigest
 		}
-		choice.As = Variant(1 << bits.Len8(uint8(usable)) >> 1)
+		choice.As = cheapest(usable)
 		if Kinds[choice.Op.Kind].Writes {
 			later = choice.As
 		}
