@@ -6,12 +6,9 @@ import "time"
 // hands them to its uplink. It does not wait for the server, whose kernel takes bytes while
 // the server itself is stalled or busy. Its methods need the conn's mu.
 type crossing struct {
-	to    *uplink
-	queue queue
-	timer *time.Timer
-
-	booked int       // bytes at the front of the queue that have a turn on the link
-	due    time.Time // when that turn ends
+	to      *uplink
+	queue   queue
+	booking booking // on the link
 }
 
 func (x *crossing) send(p []byte) {
@@ -22,23 +19,7 @@ func (x *crossing) send(p []byte) {
 		return
 	}
 	if x.queue.push(p, arrival); len(x.queue.segments) == 1 {
-		x.runAt(arrival)
-	}
-}
-
-func (x *crossing) runAt(t time.Time) {
-	if x.timer == nil {
-		x.timer = time.AfterFunc(time.Until(t), x.run)
-	} else {
-		x.timer.Reset(time.Until(t))
-	}
-}
-
-// hurry ends the wait for a turn that was booked under a limit that is gone.
-func (x *crossing) hurry() {
-	x.due = time.Now()
-	if x.timer != nil && x.timer.Stop() {
-		x.timer.Reset(0)
+		x.booking.wakeAt(arrival)
 	}
 }
 
@@ -50,21 +31,21 @@ func (x *crossing) run() {
 	for x.queue.bytes > 0 && c.reachesServer() {
 		first := x.queue.segments[0]
 		if !passed(first.arrival) {
-			x.runAt(first.arrival)
+			x.booking.wakeAt(first.arrival)
 			return
 		}
-		if x.booked == 0 {
-			x.booked = min(len(first.data), c.link.up.turn(packetSize))
-			x.due = c.link.up.reserve(x.booked, first.arrival)
+		if x.booking.bytes == 0 {
+			x.booking.bytes = min(len(first.data), c.link.up.turn(packetSize))
+			x.booking.due = c.link.up.reserve(x.booking.bytes, first.arrival)
 		}
-		if !passed(x.due) {
-			x.runAt(x.due)
+		if !passed(x.booking.due) {
+			x.booking.wakeAt(x.booking.due)
 			return
 		}
-		x.to.receive(first.data[:x.booked], x.due)
-		x.queue.drop(x.booked)
-		x.booked = 0
+		x.to.receive(first.data[:x.booking.bytes], x.booking.due)
+		x.queue.drop(x.booking.bytes)
+		x.booking.bytes = 0
 	}
 	x.queue = queue{}
-	x.to.start()
+	x.to.start(time.Now()) // It ends a connection that has nothing more to send.
 }

@@ -43,7 +43,7 @@ func TestAPauseOfWritesStopsOnlyTheConnectionsThatWrite(t *testing.T) {
 		reader, writer := dial(t, d, addr), dial(t, d, addr)
 		time.AfterFunc(time.Second, d.PauseWrites(addr))
 		start := time.Now()
-		_, err := io.WriteString(writer, ping+"*3\r\n$3\r\nSET\r\n$1\r\nk\r\n$1\r\nv\r\n")
+		_, err := io.WriteString(writer, ping+set)
 		require.NoError(t, err)
 		_, err = io.ReadFull(writer, make([]byte, len("+PONG\r\n")))
 		require.NoError(t, err)

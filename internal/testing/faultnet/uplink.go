@@ -17,19 +17,19 @@ type uplink struct {
 	conn     *conn
 	crossing crossing
 	queue    queue
-	busy     bool // forward is running, or the timer will run it
-	timer    *time.Timer
-	err      error // why the server takes no more
+	busy     bool    // forward is running, or the timer will run it
+	booking  booking // on the server's time
+	err      error   // why the server takes no more
 
 	commands commandScanner
-	greeted  bool      // the handshake has been paid for
-	booked   int       // bytes at the front of the queue that have had their turn
-	due      time.Time // when that turn ends
+	greeted  bool // the handshake has been paid for
 }
 
 func newUplink(c *conn) *uplink {
 	u := &uplink{conn: c}
+	u.booking.wake = u.forward
 	u.crossing.to = u
+	u.crossing.booking.wake = u.crossing.run
 	return u
 }
 
@@ -39,35 +39,23 @@ func (u *uplink) bytes() int { return u.crossing.queue.bytes + u.queue.bytes }
 // receive takes bytes that are at the server from the given time.
 func (u *uplink) receive(p []byte, arrival time.Time) {
 	u.queue.push(p, arrival)
-	if !u.busy && u.conn.reachesServer() {
-		u.busy = true
-		u.forwardAt(u.queue.segments[0].arrival)
+	if u.conn.reachesServer() {
+		u.start(u.queue.segments[0].arrival)
 	}
 }
 
-// start has forward run, which ends a connection that has nothing more to send.
-func (u *uplink) start() {
+// start has forward run at t, unless it is under way.
+func (u *uplink) start(t time.Time) {
 	if !u.busy {
 		u.busy = true
-		u.forwardAt(time.Now())
+		u.booking.wakeAt(t)
 	}
 }
 
-func (u *uplink) forwardAt(t time.Time) {
-	if u.timer == nil {
-		u.timer = time.AfterFunc(time.Until(t), u.forward)
-	} else {
-		u.timer.Reset(time.Until(t))
-	}
-}
-
-// hurry ends the wait for a turn that was booked under faults that are gone.
+// hurry ends the waits for the link and for the server.
 func (u *uplink) hurry() {
-	u.crossing.hurry()
-	u.due = time.Now()
-	if u.timer != nil && u.timer.Stop() {
-		u.timer.Reset(0)
-	}
+	u.crossing.booking.hurry()
+	u.booking.hurry()
 }
 
 // forward takes mu, and gives the server what is due. After the last byte it ends
@@ -79,10 +67,10 @@ func (u *uplink) forward() {
 	for u.queue.bytes > 0 && c.reachesServer() && u.err == nil {
 		first, now := u.queue.segments[0], time.Now()
 		if first.arrival.After(now) {
-			u.forwardAt(first.arrival)
+			u.booking.wakeAt(first.arrival)
 			return
 		}
-		if u.booked == 0 && c.link.paused.Load() {
+		if u.booking.bytes == 0 && c.link.paused.Load() {
 			if at := pausable.FindIndex(first.data); at != nil {
 				first.data = first.data[:at[0]]
 			}
@@ -90,22 +78,23 @@ func (u *uplink) forward() {
 				break
 			}
 			if len(first.data) == 0 {
-				u.forwardAt(now.AddDate(1, 0, 0)) // hurry cuts it short
+				u.booking.wakeAt(now.AddDate(1, 0, 0)) // hurry cuts it short
 				return
 			}
 		}
-		if u.booked == 0 {
+		if u.booking.bytes == 0 {
 			u.book(first)
 		}
-		if u.due.After(now) {
-			u.forwardAt(u.due)
+		if u.booking.due.After(now) {
+			u.booking.wakeAt(u.booking.due)
 			return
 		}
 		c.mu.Unlock()
-		_, err := c.Conn.Write(first.data[:u.booked])
+		_, err := c.Conn.Write(first.data[:u.booking.bytes])
 		c.mu.Lock()
-		u.queue.drop(u.booked)
-		u.booked, u.err = 0, err
+		u.queue.drop(u.booking.bytes)
+		u.booking.bytes = 0
+		u.err = err
 		c.writable.ring()
 	}
 	u.busy = false
@@ -118,10 +107,11 @@ func (u *uplink) forward() {
 func (u *uplink) book(s segment) {
 	l := u.conn.link
 	n, commands := u.commands.scan(s.data, l.node.turn(1))
-	u.booked, u.due = n, s.arrival
+	u.booking.bytes = n
+	u.booking.due = s.arrival
 	if !u.greeted {
 		u.greeted = true
-		u.due = l.node.occupy(u.conn.handshake, u.due)
+		u.booking.due = l.node.occupy(u.conn.handshake, u.booking.due)
 	}
-	u.due = l.node.reserve(commands, u.due)
+	u.booking.due = l.node.reserve(commands, u.booking.due)
 }
