@@ -7,6 +7,7 @@ import (
 	"io"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -17,7 +18,8 @@ import (
 	"github.com/redisbatch/redisbatch/internal/testing/bubble"
 )
 
-// A fakeConn is a Conn whose server is the test.
+// A fakeConn is a Conn whose server is the test. The Node uses it from timers too, and the
+// passing of virtual time orders no memory accesses, so the test reads it under mu.
 type fakeConn struct {
 	replies chan []byte
 	closed  chan struct{}
@@ -26,7 +28,6 @@ type fakeConn struct {
 
 	mu      sync.Mutex
 	written []byte
-	once    sync.Once
 	reset   bool
 }
 
@@ -61,10 +62,12 @@ func (c *fakeConn) Write(p []byte, _ time.Time) (int, error) {
 }
 
 func (c *fakeConn) Close(reset bool) error {
-	c.once.Do(func() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if !c.isClosed() {
 		c.reset = reset
 		close(c.closed)
-	})
+	}
 	return nil
 }
 
@@ -93,34 +96,66 @@ func (c *fakeConn) isClosed() bool {
 	}
 }
 
+func (c *fakeConn) wasReset() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.reset
+}
+
+func (c *fakeConn) received() []byte {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return slices.Clone(c.written)
+}
+
+func (c *fakeConn) pings() int { return bytes.Count(c.received(), pingRequest) }
+
+// sleep lets d pass, and waits for the timers that are due at its end.
+func sleep(d time.Duration) {
+	time.Sleep(d)
+	synctest.Wait()
+}
+
 // A bench is a Node in virtual time, whose dials succeed at once.
 type bench struct {
 	*Node
-	conns     []*fakeConn
 	sent      int
-	dialsHang bool // until the test is over
+	dialsHang atomic.Bool // until the test is over
 	over      chan struct{}
+
+	dialling sync.Mutex // guards dialled
+	dialled  []*fakeConn
 }
 
 func onBench(t *testing.T, cfg Config, test func(b *bench)) {
 	bubble.Test(t, func(*testing.T) {
 		b := &bench{over: make(chan struct{})}
 		defer close(b.over)
-		var dialling sync.Mutex
-		b.Node = NewNode(Transport{Dial: func(context.Context, *Progress) (Conn, error) {
-			if b.dialsHang {
-				<-b.over
-				return nil, io.EOF
-			}
-			dialling.Lock()
-			defer dialling.Unlock()
-			b.conns = append(b.conns, &fakeConn{replies: make(chan []byte, 64), closed: make(chan struct{})})
-			return b.conns[len(b.conns)-1], nil
-		}}, &cfg, func() {})
+		b.Node = NewNode(Transport{Dial: b.dial}, &cfg, func() {})
 		defer b.Close(io.EOF)
 		test(b)
 	})
 }
+
+func (b *bench) dial(context.Context, *Progress) (Conn, error) {
+	if b.dialsHang.Load() {
+		<-b.over
+		return nil, io.EOF
+	}
+	conn := &fakeConn{replies: make(chan []byte, 64), closed: make(chan struct{})}
+	b.dialling.Lock()
+	defer b.dialling.Unlock()
+	b.dialled = append(b.dialled, conn)
+	return conn, nil
+}
+
+func (b *bench) conns() []*fakeConn {
+	b.dialling.Lock()
+	defer b.dialling.Unlock()
+	return slices.Clone(b.dialled)
+}
+
+func (b *bench) conn(i int) *fakeConn { return b.conns()[i] }
 
 // send submits c as one command, with a request that is its own unless it has one.
 func (b *bench) send(c *Chunk) *Chunk {
@@ -135,8 +170,8 @@ func (b *bench) send(c *Chunk) *Chunk {
 
 // connOf returns the latest connection that c's request was written to, or nil.
 func (b *bench) connOf(c *Chunk) *fakeConn {
-	for _, conn := range slices.Backward(b.conns) {
-		if bytes.Contains(conn.written, c.Request) {
+	for _, conn := range slices.Backward(b.conns()) {
+		if bytes.Contains(conn.received(), c.Request) {
 			return conn
 		}
 	}
@@ -174,9 +209,9 @@ func TestEachLaneHasItsOwnConnection(t *testing.T) {
 			read, write, command, func() *Chunk { return &Chunk{Items: 500} }, func() *Chunk { return &Chunk{Items: 500, Writes: true} },
 		} {
 			first, second := b.send(make()), b.send(make())
-			require.Len(t, b.conns, i+1)
-			assert.Same(t, b.conns[i], b.connOf(first))
-			assert.Same(t, b.conns[i], b.connOf(second))
+			require.Len(t, b.conns(), i+1)
+			assert.Same(t, b.conn(i), b.connOf(first))
+			assert.Same(t, b.conn(i), b.connOf(second))
 		}
 	})
 }
@@ -186,8 +221,8 @@ func TestALaneTakesOverAnIdleConnectionButNotThatOfTheReads(t *testing.T) {
 		b.connOf(b.send(&Chunk{Background: true, Context: context.Background()})).answer(okReply)
 		b.connOf(b.send(write())).answer(okReply)
 		b.connOf(b.send(read())).answer(okReply)
-		require.Len(t, b.conns, 1)
-		assert.NotSame(t, b.conns[0], b.connOf(b.send(write())))
+		require.Len(t, b.conns(), 1)
+		assert.NotSame(t, b.conn(0), b.connOf(b.send(write())))
 	})
 }
 
@@ -195,7 +230,7 @@ func TestALaneThatHasLostItsConnectionGetsAnotherInTheBackground(t *testing.T) {
 	onBench(t, Config{}, func(b *bench) {
 		b.connOf(b.send(write())).answer(okReply)
 		b.connOf(b.send(read())).answer(okReply)
-		time.Sleep(time.Second)
+		sleep(time.Second)
 		assert.Equal(t, 2, b.Stats().Conns)
 	})
 }
@@ -211,8 +246,8 @@ func TestConnectSendsNothingAndLeavesTheConnectionToAnyLane(t *testing.T) {
 	onBench(t, Config{}, func(b *bench) {
 		require.NoError(t, b.Connect(context.Background()))
 		c := b.send(write())
-		require.Len(t, b.conns, 1)
-		assert.Equal(t, c.Request, b.conns[0].written)
+		require.Len(t, b.conns(), 1)
+		assert.Equal(t, c.Request, b.conn(0).received())
 		b.Close(io.ErrClosedPipe)
 		assert.ErrorIs(t, b.Connect(context.Background()), io.ErrClosedPipe)
 	})
@@ -221,9 +256,9 @@ func TestConnectSendsNothingAndLeavesTheConnectionToAnyLane(t *testing.T) {
 func TestLanesShareAConnectionWhenThereCanBeNoOther(t *testing.T) {
 	onBench(t, Config{MaxConns: 1}, func(b *bench) {
 		chunks := []*Chunk{b.send(read()), b.send(write()), b.send(&Chunk{Items: 500}), b.send(read())}
-		require.Len(t, b.conns, 1)
+		require.Len(t, b.conns(), 1)
 		for _, c := range chunks {
-			b.conns[0].answer(okReply)
+			b.conn(0).answer(okReply)
 			assert.True(t, c.Back())
 		}
 	})
@@ -233,10 +268,10 @@ func TestAConnectionIsAskedForNoMoreThanAServerWillBuffer(t *testing.T) {
 	onBench(t, Config{}, func(b *bench) {
 		half := func() *Chunk { return b.send(&Chunk{ReplyBytes: maxAsked / 2}) }
 		assert.Same(t, b.connOf(half()), b.connOf(half()))
-		assert.NotSame(t, b.conns[0], b.connOf(half()))
+		assert.NotSame(t, b.conn(0), b.connOf(half()))
 		lastTry := b.send(&Chunk{NoResend: true})
 		b.send(&Chunk{Items: 500})
-		assert.Equal(t, lastTry.Request, b.connOf(lastTry).written)
+		assert.Equal(t, lastTry.Request, b.connOf(lastTry).received())
 	})
 }
 
@@ -252,15 +287,15 @@ func TestALaneExpectsRepliesLikeItsLatest(t *testing.T) {
 func TestALargeReplyTakesItsConnectionAndItsRequestOutOfTheSmallLane(t *testing.T) {
 	onBench(t, Config{}, func(b *bench) {
 		large, reply := b.send(command()), bulkReply(1<<20)
-		b.conns[0].answer(reply[:100])
+		b.conn(0).answer(reply[:100])
 		small := b.send(command())
-		assert.NotSame(t, b.conns[0], b.connOf(small))
-		b.conns[0].answer(reply[100:])
+		assert.NotSame(t, b.conn(0), b.connOf(small))
+		b.conn(0).answer(reply[100:])
 		b.connOf(small).answer(okReply)
 
 		again := func() *Chunk { return b.send(&Chunk{Writes: true, Request: large.Request}) }
 		assert.Equal(t, bulkWrites, again().lane.kind)
-		b.conns[0].answer(okReply)
+		b.conn(0).answer(okReply)
 		assert.Equal(t, commands, again().lane.kind, "its last reply was small")
 	})
 }
@@ -286,8 +321,8 @@ func TestWhatAHangUpCosts(t *testing.T) {
 				for _, chunk := range c.chunks {
 					b.send(chunk)
 				}
-				b.conns[0].answer(c.reply)
-				b.conns[0].hangUp()
+				b.conn(0).answer(c.reply)
+				b.conn(0).hangUp()
 				for _, chunk := range c.chunks {
 					assert.Equal(t, c.want, chunk.Outcome)
 					assert.ErrorIs(t, chunk.Err, io.EOF)
@@ -301,10 +336,10 @@ func TestBytesThatNoCommandAskedForEndAConnection(t *testing.T) {
 	for stray, ends := range map[string]bool{okReply: true, "$5\r\nab": true, ">1\r\n:1\r\n": false, ">1\r\n:1\r\n$": true} {
 		onBench(t, Config{}, func(b *bench) {
 			b.connOf(b.send(read())).answer(okReply)
-			b.conns[0].answer(stray)
-			time.Sleep(time.Millisecond)
+			b.conn(0).answer(stray)
+			sleep(time.Millisecond)
 			next := b.send(read())
-			assert.Equal(t, ends, b.conns[0].isClosed(), "%q", stray)
+			assert.Equal(t, ends, b.conn(0).isClosed(), "%q", stray)
 			b.connOf(next).answer("+mine\r\n")
 			assert.Equal(t, "mine", string(next.Values[0].Data))
 		})
@@ -319,19 +354,19 @@ func TestOnlyAConnectionWithRequestsUnansweredIsReset(t *testing.T) {
 		<-lost.Caller.C
 		synctest.Wait()
 		assert.Equal(t, Down, lost.Outcome)
-		require.True(t, b.conns[0].isClosed() && b.conns[1].isClosed())
-		assert.False(t, b.conns[0].reset)
-		assert.True(t, b.conns[1].reset)
+		require.True(t, b.conn(0).isClosed() && b.conn(1).isClosed())
+		assert.False(t, b.conn(0).wasReset())
+		assert.True(t, b.conn(1).wasReset())
 	})
 }
 
 func TestAStreamGetsOneRoundTripAheadWhileThereAreSmallCalls(t *testing.T) {
 	onBench(t, Config{}, func(b *bench) {
 		conn := b.connOf(b.send(read()))
-		time.Sleep(300 * time.Microsecond)
+		sleep(300 * time.Microsecond)
 		conn.answer(okReply)
 		assert.Equal(t, 300, b.StreamShare())
-		time.Sleep(2 * noticeable)
+		sleep(2 * noticeable)
 		assert.Greater(t, b.StreamShare(), 1<<30)
 	})
 }
@@ -339,16 +374,16 @@ func TestAStreamGetsOneRoundTripAheadWhileThereAreSmallCalls(t *testing.T) {
 func TestAReplyThatComesBeforeItsWriteHasReturnedLeavesTheRequestReusable(t *testing.T) {
 	for name, endWrite := range map[string]func(*fakeConn){
 		"it returns":   func(conn *fakeConn) { conn.returns <- struct{}{} },
-		"it times out": func(*fakeConn) { time.Sleep(2 * time.Second) },
+		"it times out": func(*fakeConn) { sleep(2 * time.Second) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			onBench(t, Config{WriteTimeout: time.Second}, func(b *bench) {
 				require.NoError(t, b.Connect(context.Background()))
-				conn := b.conns[0]
+				conn := b.conn(0)
 				conn.returns = make(chan struct{}, 1)
 				conn.returns <- struct{}{}
 				c := b.send(&Chunk{Writes: true, Request: make([]byte, 2*bufferSize)})
-				require.Len(t, conn.written, len(c.Request))
+				require.Len(t, conn.received(), len(c.Request))
 				conn.answer(okReply)
 				require.False(t, c.Back())
 
@@ -366,10 +401,10 @@ func TestADialThatHangsDoesNotDelayTheReplacementOfAResetConnection(t *testing.T
 	onBench(t, Config{}, func(b *bench) {
 		b.connOf(b.send(read())).answer(okReply)
 		b.send(read())
-		b.dialsHang = true
+		b.dialsHang.Store(true)
 		waiting := b.send(write())
-		b.dialsHang = false
-		b.conns[0].hangUp()
+		b.dialsHang.Store(false)
+		b.conn(0).hangUp()
 		assert.NotNil(t, b.connOf(waiting))
 	})
 }
@@ -381,9 +416,9 @@ func TestAConnectionThatIsServedLateAfterAStallKeepsItsReads(t *testing.T) {
 			first := b.send(read())
 			second := b.send(read())
 			b.connOf(first).answer(okReply)
-			time.Sleep(2 * noticeable)
+			sleep(2 * noticeable)
 			b.connOf(b.send(&Chunk{Writes: true, Deadline: time.Now().Add(longSilence / 2)})).answer(okReply)
-			time.Sleep(late)
+			sleep(late)
 			b.connOf(second).answer(okReply)
 			require.True(t, second.Back())
 			assert.Equal(t, want, second.Outcome)
@@ -399,15 +434,9 @@ func TestTheClockMovesBetweenARefusalAndTheNextDial(t *testing.T) {
 		b.send(read())
 		b.send(read())
 		assert.Equal(t, 1, b.Stats().Dials)
-		time.Sleep(2 * tick)
+		sleep(2 * tick)
 		assert.Equal(t, 2, b.Stats().Dials)
 	})
-}
-
-func (c *fakeConn) pings() int {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return bytes.Count(c.written, pingRequest)
 }
 
 // stall leaves the reads' connection, which has just answered, owing a reply.
@@ -421,12 +450,12 @@ func (b *bench) stall() *fakeConn {
 func TestAQuietConnectionIsPingedEverMoreRarelyWhileWorkIsHeldBack(t *testing.T) {
 	onBench(t, Config{}, func(b *bench) {
 		conn := b.stall()
-		time.Sleep(2 * noticeable)
+		sleep(2 * noticeable)
 		assert.Zero(t, conn.pings())
 		require.Nil(t, b.connOf(b.send(read())))
-		time.Sleep(2 * tick)
+		sleep(2 * tick)
 		assert.Equal(t, 1, conn.pings())
-		time.Sleep(10 * noticeable)
+		sleep(10 * noticeable)
 		assert.Equal(t, 3, conn.pings())
 	})
 }
@@ -434,14 +463,14 @@ func TestAQuietConnectionIsPingedEverMoreRarelyWhileWorkIsHeldBack(t *testing.T)
 func TestAShortStallOfAConnectionInUseCostsTheNodeNoProbe(t *testing.T) {
 	onBench(t, Config{}, func(b *bench) {
 		b.Warm(context.Background())
-		idle := b.conns[0]
+		idle := b.conn(0)
 		if b.stall() == idle {
-			idle = b.conns[1]
+			idle = b.conn(1)
 		}
-		time.Sleep(probeInterval - 2*tick)
+		sleep(probeInterval - 2*tick)
 		assert.Zero(t, idle.pings())
 		assert.Equal(t, 2, b.Stats().Dials)
-		time.Sleep(4 * tick)
+		sleep(4 * tick)
 		assert.Equal(t, 1, idle.pings())
 		assert.Equal(t, 3, b.Stats().Dials)
 	})
@@ -452,11 +481,11 @@ func TestOneDialFollowsAResetOfSeveralConnections(t *testing.T) {
 		b.connOf(b.send(read())).answer(okReply)
 		b.connOf(b.send(write())).answer(okReply)
 		b.send(read())
-		b.dialsHang = true
-		b.conns[0].hangUp()
+		b.dialsHang.Store(true)
+		b.conn(0).hangUp()
 		b.send(read())
 		require.Equal(t, 3, b.Stats().Dials)
-		b.conns[1].hangUp()
+		b.conn(1).hangUp()
 		assert.Equal(t, 3, b.Stats().Dials)
 	})
 }
