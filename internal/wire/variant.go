@@ -60,16 +60,10 @@ func Choose(pipeline []Choice) {
 		for end < len(pipeline) && pipeline[end].Follows {
 			end++
 		}
-		if alone := &pipeline[0]; end == 1 {
-			alone.As = cheapest(alone.As & alone.Op.Variants())
-		} else {
-			chooseInSequence(pipeline[:end])
-		}
+		chooseInSequence(pipeline[:end])
 		pipeline = pipeline[end:]
 	}
 }
-
-func cheapest(usable Variant) Variant { return Variant(1 << bits.Len8(uint8(usable)) >> 1) }
 
 func chooseInSequence(sequence []Choice) {
 	// A digest may go ahead of a write only if the sequence itself has just sent the script.
@@ -94,7 +88,7 @@ func chooseInSequence(sequence []Choice) {
 		if i <= lastNew {
 			usable &^= byDigest
 		}
-		choice.As = cheapest(usable)
+		choice.As = Variant(1 << bits.Len8(uint8(usable)) >> 1)
 		if Kinds[choice.Op.Kind].Writes {
 			later = choice.As
 		}
