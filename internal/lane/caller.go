@@ -19,10 +19,9 @@ type Caller struct {
 
 	underWay atomic.Int32 // chunks
 
-	until   time.Time // how long it may do I/O, deaf to its context; zero if it may not
-	lastEnd time.Time // of the latest offer
-	unread  []unread
-	next    int // in unread
+	until  time.Time // how long it may do I/O, deaf to its context; zero if it may not
+	unread []unread
+	next   int // in unread
 }
 
 // An unread is a chunk that the caller has written itself. It is known by its position,
@@ -51,15 +50,10 @@ func (k *Caller) Offer(running int, deadline time.Time) {
 		return
 	}
 	now := time.Now()
-	limit := tick
+	k.until = now.Add(tick)
 	if !deadline.IsZero() {
-		limit = min(limit, deadline.Sub(now)/4)
+		k.Limit(now.Add(deadline.Sub(now) / 4))
 	}
-	// The last offer's end serves again if it is near enough, which spares the sockets new deadlines.
-	if left := k.lastEnd.Sub(now); left < limit/2 || left > limit {
-		k.lastEnd = now.Add(limit)
-	}
-	k.until = k.lastEnd
 }
 
 // Limit ends the offer at t, if that is sooner: the caller has something else to do then.
@@ -73,7 +67,13 @@ func (k *Caller) Limit(t time.Time) {
 // has just been queued, and p is nil for a Sender. It needs Node.mu held.
 func (k *Caller) claim(p *pool, c *Chunk, now time.Time) *conn {
 	l := c.lane
-	if p == nil || !now.Before(k.until) || c.OneOfSeveral || l.queue.tail != c || l.next(now) != c {
+	if p == nil || k.until.IsZero() || c.OneOfSeveral {
+		return nil
+	}
+	// A timer that is due at another moment than the watchdog's slows every small call. So the
+	// socket's deadline falls on the next tick, and the calls until then share it.
+	k.Limit(p.node.watchdog.tickedAt.Add(tick))
+	if !now.Before(k.until) || l.queue.tail != c || l.next(now) != c {
 		return nil
 	}
 	if conn := p.pick(l, now); conn != nil && conn.idle() && conn.socket.CanPause(len(c.Request)) {
