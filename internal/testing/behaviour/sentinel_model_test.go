@@ -115,15 +115,21 @@ type scriptedSentinel struct {
 func startScriptedSentinel(t *testing.T, view sentinelView) *scriptedSentinel {
 	s := &scriptedSentinel{view: view}
 	s.addr = listen(t, func(conn net.Conn) {
-		answerEach(conn, func(args []string) string { return s.answer(conn, args) })
+		var told sentinelView
+		answerEach(conn, func(args []string) string { return s.answer(conn, &told, args) })
 	})
 	return s
 }
 
-func (s *scriptedSentinel) answer(conn net.Conn, args []string) string {
+// answer keeps in v the view with which the connection's latest query began. A Sentinel
+// runs a whole pipeline before it does anything else, so its replies never mix two views.
+func (s *scriptedSentinel) answer(conn net.Conn, v *sentinelView, args []string) string {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	v := s.view
+	command := strings.Join(args[:min(len(args), 2)], " ")
+	if command == "sentinel master" {
+		*v = s.view
+	}
 	listed := func(addrs []string) string {
 		var entries []string
 		leaderHost, leaderPort, _ := net.SplitHostPort(v.primary)
@@ -135,7 +141,7 @@ func (s *scriptedSentinel) answer(conn net.Conn, args []string) string {
 		}
 		return proto.Array(entries...)
 	}
-	switch command := strings.Join(args[:min(len(args), 2)], " "); {
+	switch {
 	case args[0] == "hello":
 		return proto.Strings("mode", "sentinel")
 	case args[0] == "subscribe":
