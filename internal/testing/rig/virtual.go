@@ -48,6 +48,10 @@ func Bubble(t *testing.T, f func(t *testing.T)) {
 func inVirtualTime(t *testing.T, f func(t *testing.T)) {
 	t.Helper()
 	t.Setenv("REDISBATCH_BUBBLE", t.Name()) // panics in a parallel test
+	// What an earlier test has left in go-redis's dial retries ends by the wall clock, so f could not outwait it.
+	if !Eventually(func() bool { return Goroutines() == 0 }) {
+		t.Fatal("the library runs goroutines outside the bubble")
+	}
 	forgetGoRedisTimers()
 	defer forgetGoRedisTimers()
 	defer func() {
