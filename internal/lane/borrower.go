@@ -87,12 +87,16 @@ func (b *borrower) carry(l *lane, now time.Time) {
 	if l.kind&bulk == 0 { // A Sender's timeout covers a whole pipeline, which a small call must not make long.
 		usual = smallBytes
 	}
-	for ok, _ := b.room(l, now); ok && l.next(now) != nil; ok, _ = b.room(l, now) {
+	for ok, _ := b.room(l, now); ok; ok, _ = b.room(l, now) {
+		c := l.next(now)
+		if c == nil {
+			return
+		}
 		p := b.newPipeline()
 		items := 0
 		bytes := 0
 		cost := 0
-		for c := l.next(now); c != nil; c = l.next(now) {
+		for ; c != nil; c = l.next(now) {
 			items += c.Items
 			bytes += len(c.Request)
 			cost += c.cost()

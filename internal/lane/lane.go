@@ -94,7 +94,8 @@ func (l *lane) drain(outcome Outcome, err error, condition func(*Chunk) bool) {
 }
 
 // next returns the chunk that may go on the wire now, or nil. It first sheds those
-// that have waited for the window until they cannot finish in time.
+// that have waited for the window until they cannot finish in time. A context can end
+// while the lock is held, so a second call may give another answer.
 func (l *lane) next(now time.Time) *Chunk {
 	for c := l.queue.head; c != nil; c = l.queue.head {
 		switch {
