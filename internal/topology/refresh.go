@@ -107,21 +107,37 @@ func (r *refresher) afterSilence() {
 	}
 }
 
+// first returns the refresh that is to load the table, or nil if one has. A call that had
+// just missed that one would otherwise start another, and wait for its turn to come.
+func (r *refresher) first() *refresh {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.table.Loaded() {
+		return nil
+	}
+	return r.current()
+}
+
 // soon returns a refresh that has yet to end. With fresh it has yet to start, unless it is for the first layout.
 func (r *refresher) soon(fresh bool) *refresh {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	switch {
-	case r.running == nil:
-		r.running = &refresh{done: make(chan struct{})}
-		r.start(r.running)
-		return r.running
-	case !fresh || !r.table.Loaded():
-		return r.running
-	case r.wanted == nil:
+	if r.running == nil || !fresh || !r.table.Loaded() {
+		return r.current()
+	}
+	if r.wanted == nil {
 		r.wanted = &refresh{done: make(chan struct{})}
 	}
 	return r.wanted
+}
+
+// current returns the refresh that is running, and starts one if there is none. It needs r.mu held.
+func (r *refresher) current() *refresh {
+	if r.running == nil {
+		r.running = &refresh{done: make(chan struct{})}
+		r.start(r.running)
+	}
+	return r.running
 }
 
 func (r *refresher) start(current *refresh) {

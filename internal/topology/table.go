@@ -90,8 +90,10 @@ func New(source Source, cfg Config) *Table {
 func (t *Table) Await(ctx context.Context, now time.Time) error {
 	if t.loaded.Load() {
 		t.refresher.ifDue(ctx, now)
-	} else if _, err := t.refresher.soon(false).wait(ctx); !t.loaded.Load() {
-		return err
+	} else if first := t.refresher.first(); first != nil {
+		if _, err := first.wait(ctx); !t.loaded.Load() {
+			return err
+		}
 	}
 	return nil
 }

@@ -105,6 +105,20 @@ func TestRefreshesAreSpacedAndAnnounceAChange(t *testing.T) {
 	})
 }
 
+func TestACallThatJustMissesTheFirstLayoutWaitsForNoOther(t *testing.T) {
+	table := New(source(func(context.Context, *Table) (Layout, error) {
+		t.Error("the layout was asked for again")
+		return Layout{}, io.EOF
+	}), Config{})
+	table.refresher.mu.Lock()
+	done := make(chan error)
+	go func() { done <- table.Await(t.Context(), time.Now()) }()
+	time.Sleep(20 * time.Millisecond) // The call finds no layout, and waits for the lock. One that is late passes too.
+	table.Apply(allOn(Endpoint{Addr: "a:1"}))
+	table.refresher.mu.Unlock()
+	assert.NoError(t, <-done)
+}
+
 func TestASeedIsAskedSoonWhenEveryKnownNodeHangs(t *testing.T) {
 	bubble.Test(t, func(t *testing.T) {
 		table := New(source(nil), Config{})
