@@ -70,9 +70,10 @@ func TestAfterCloseDuringALoadAnotherProcessDoesNotWait(t *testing.T) {
 	}
 }
 
+// With so many queued, the first loads end while Close is still cancelling the others.
 func TestCloseEndsReloadsAndKeepsTheOldValues(t *testing.T) {
 	eachReload(t, func(t *testing.T, w *world, mode func(*config), reload func(*Cache[string, string], string)) {
-		c, keys := w.cache(mode, loading(w.turnstile().load), func(cfg *config) { cfg.MaxConcurrentLoads = 4 }), keysOf(20)
+		c, keys := w.cache(mode, loading(w.turnstile().load), func(cfg *config) { cfg.MaxConcurrentLoads = 4 }), keysOf(2000)
 		for _, key := range keys {
 			w.store(key, "old")
 			go reload(c, key)

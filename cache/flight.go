@@ -96,7 +96,8 @@ func (f *flight[K, V]) hasRoom(most int) bool {
 	return f != nil && f.phase.Load() == phaseQueued && !f.cancelled() && (most == 0 || len(f.loads) < most)
 }
 
-func (f *flight[K, V]) cancelled() bool { return f.workCtx.Err() != nil }
+// cancelled also asks the lifetime, because Close reaches the flights' contexts one by one.
+func (f *flight[K, V]) cancelled() bool { return f.life.closed() || f.workCtx.Err() != nil }
 
 // run is the goroutine of f. Its turn comes before its leases, so that they do not run
 // out in the queue.
