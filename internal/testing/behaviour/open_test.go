@@ -287,6 +287,7 @@ func TestOpenRetiresConnectionsThatAreIdleOrOld(t *testing.T) {
 				f.do(redisbatch.Put("a", nil, 0))
 			}
 			assert.Equal(t, c.retired, conns.Dialled() > before)
+			f.awaitIdle() // A connection is closed in the background.
 			assert.Equal(t, 1, conns.Open())
 		})
 	}
