@@ -338,7 +338,7 @@ func (c *conn) read(pause time.Time) int {
 	c.collectAll(now)
 	if err != nil {
 		c.fail(err)
-	} else if c.owes() && c.noticeHog() {
+	} else if c.owes() && c.noticeHog(now) {
 		c.lane = nil
 		c.reserved = 0
 	}

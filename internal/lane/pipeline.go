@@ -139,15 +139,24 @@ func (p *Pipeline) hasRoom(c *Chunk) bool { return p.idle() || p.asked+c.asked <
 
 // noticeHog sets a small lane's pipeline aside if the reply under way is large, and far
 // larger than is usual there. It reports whether it has.
-func (p *Pipeline) noticeHog() bool {
+//
+// If the node is behind, it first waits for as long as that reply has queued. Calls that
+// went around it sooner would only take the node's time from those that have waited longest.
+func (p *Pipeline) noticeHog(now time.Time) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	hog := p.flow == flowing && p.kinds&^bulk != 0 && p.head < len(p.entries) &&
-		p.received(p.head) >= 2*max(smallBytes, p.entries[p.head].asked)
-	if hog {
-		p.setAside(hogged)
+	if p.flow != flowing || p.kinds&^bulk == 0 || p.head == len(p.entries) {
+		return false
 	}
-	return hog
+	e := &p.entries[p.head]
+	if p.received(p.head) < 2*max(smallBytes, e.asked) || e.lane == nil {
+		return false
+	}
+	if queued := p.watch.headAt.Sub(e.sentAt) - e.lane.latency.least; now.Sub(p.watch.headAt) < queued {
+		return false
+	}
+	p.setAside(hogged)
+	return true
 }
 
 // Len returns the number of requests in the pipeline.

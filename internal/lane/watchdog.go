@@ -142,7 +142,7 @@ func (w *watchdog) inspect(p *Pipeline, elapsed time.Duration, now time.Time) (m
 	switch {
 	case p.flow == stuck:
 	case s.quiet <= patience:
-		p.noticeHog()
+		p.noticeHog(now)
 		if p.flow == hogged && now.Sub(s.headAt) >= 2*tick {
 			w.bypass(p, now)
 		}

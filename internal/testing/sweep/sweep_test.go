@@ -94,3 +94,15 @@ func TestAResetIsNoticedWhileWorkIsHeldBack(t *testing.T) {
 		assert.LessOrEqual(t, c.worseBy(), 0.05, c.String())
 	}
 }
+
+// A stall leaves the node far behind. Calls that went around a large reply in that backlog
+// would take the node's time from those that have waited longest, or make it serve them twice.
+func TestALargeReplyInABacklogDoesNotProlongIt(t *testing.T) {
+	for seed := range uint64(5) {
+		s := fairWeather
+		s.seed, s.length, s.load, s.deadline = seed, 4*time.Second, 0.6, time.Second
+		s.firstStall, s.stall, s.huge, s.hugeTime = 200*time.Millisecond, 900*time.Millisecond, 300<<10, 30*time.Millisecond
+		c := compare(t, s, newOpened)
+		assert.LessOrEqual(t, c.worseBy(), 0.01, c.String())
+	}
+}
