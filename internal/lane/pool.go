@@ -158,7 +158,14 @@ func (p *pool) suspectOthers(c *conn, now time.Time) {
 		p.dials.movedAt = time.Time{}
 	}
 	p.hungUpAt = now
-	p.probe(now, p.node.Suspect(), now) // A suspect node's work may all be deferred, and then asks for no dial.
+	for _, other := range p.conns {
+		if !other.writing && (other.owes() || other.check(now)) { // Only a write draws a balancer's reset.
+			other.ping(now)
+		}
+	}
+	if p.node.Suspect() && p.dials.mayBegin(now) { // Its work may all be deferred, and then asks for no dial.
+		p.startDial(false, now)
+	}
 }
 
 func (p *pool) abort(pipeline *Pipeline, outcome Outcome, err error) {

@@ -253,6 +253,27 @@ func TestConnectionsDroppedWhileIdleCostNoReadAndOnePipelineOfWritesAtAnyRate(t 
 	}
 }
 
+// A balancer resets a connection that it has forgotten only when that is written to, and one
+// that awaits a large reply is not.
+func TestAResetOfOneConnectionFindsOutTheOthersThatAreBusy(t *testing.T) {
+	onOpen(t, func(t *testing.T, f *fixture) {
+		const distance = 100 * time.Millisecond
+		keys := f.storeSmall(200)
+		f.setDistance(distance)
+		for range 5 {
+			require.NoError(t, f.timeCall(patiently, readsOf(keys[:1])).err)
+			require.NoError(t, f.timeCall(patiently, readsOf(keys)).err)
+		}
+		waitForLarge := f.offer(1, 0, patiently, readsOf(keys))
+		time.Sleep(distance / 10)
+		f.net.ForgetAndReset(f.addr(0))
+		require.NoError(t, f.timeCall(patiently, readsOf(keys[:1])).err)
+		large := waitForLarge()[0]
+		require.NoError(t, large.err)
+		assert.Less(t, large.took(), 6*distance, "two dials and the read")
+	})
+}
+
 func TestACallWithNoDeadlineWaitsForAFrozenNodeForTwoReadTimeouts(t *testing.T) {
 	for _, frozenFor := range []time.Duration{0, 300 * time.Millisecond, 2 * time.Second, 7 * time.Second} {
 		t.Run(frozenFor.String(), func(t *testing.T) {
