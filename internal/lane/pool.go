@@ -89,8 +89,10 @@ func (p *pool) find(k *Chunk, now time.Time) *conn {
 		return nil
 	case spare != nil:
 		return spare.join(k)
-	case others != nil && !own: // The lane that loses it gets another at the next tick.
-		p.wanted = len(p.conns) + 1
+	case others != nil && !own:
+		if k.lane.kind&bulk == 0 { // A small lane keeps it, so the one that loses it gets another at the next tick.
+			p.wanted = len(p.conns) + 1
+		}
 		return others.join(k)
 	}
 
@@ -231,7 +233,8 @@ func (p *pool) startDial(probe bool, now time.Time) {
 		return
 	}
 	d := p.dials.begin(probe, now)
-	d.progress.Tentative = probe && n.health.silence >= probeInterval
+	// After a long idle time, the old connections are likelier to be dead than the node to have stalled.
+	d.progress.Tentative = probe && (n.health.silence >= probeInterval || now.Sub(n.health.answered) < memory)
 	var socket Conn
 	go callback.Run(func() (err error) {
 		socket, err = p.dial(d.ctx, &d.progress)

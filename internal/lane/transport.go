@@ -17,7 +17,7 @@ type Transport struct {
 
 // Progress is how a dial reports that it is getting somewhere.
 type Progress struct {
-	// Tentative is set if the node has long been silent. The dial should then wait for one answer
+	// Tentative is set if the node has probably stalled. The dial should then wait for one answer
 	// before it sends the rest of its handshake, since it is cancelled if an old connection answers.
 	Tentative bool
 

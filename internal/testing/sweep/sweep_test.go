@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 
 	"github.com/redisbatch/redisbatch/internal/testing/rig"
 )
@@ -105,4 +106,22 @@ func TestALargeReplyInABacklogDoesNotProlongIt(t *testing.T) {
 		c := compare(t, s, newOpened)
 		assert.LessOrEqual(t, c.worseBy(), 0.01, c.String())
 	}
+}
+
+// Each Client probes a node that stalls for this long, and the node must then answer them all.
+func TestTheProbesOfManyClientsCostAStalledNodeLittle(t *testing.T) {
+	s := fairWeather
+	s.clients, s.length, s.load, s.rate, s.deadline = 20, 3*time.Second, 0.3, 400, 100*time.Millisecond
+	s.firstStall, s.stall = 500*time.Millisecond, 900*time.Millisecond
+	c := compare(t, s, newOpened)
+	assert.LessOrEqual(t, c.worseBy(), 0.03, c.String())
+}
+
+// A large call borrows the writes' idle connection, and the writes can have it back afterwards.
+func TestLargeReadsCostAClientThatHasStoppedWritingNoDial(t *testing.T) {
+	s := fairWeather
+	s.large, s.rate = true, 500
+	c := compare(t, s, newOpened)
+	require.True(t, slices.ContainsFunc(c.calls, func(c call) bool { return c.keys[0] == largeKeys }))
+	assert.Zero(t, c.ours.dials[0])
 }
