@@ -65,8 +65,10 @@ func (k *chunk) encode(l *ledger, groups []plan.Group, readOnlyConns, noteName b
 	var untested dialect.Feature
 	var choices []wire.Choice
 	encoder := wire.Encoder{Node: &k.Node.Dialect, Replica: k.Role == plan.AsReplica}
-	if l.variants {
+	if l.variants || l.atomics {
 		encoder.Offered, untested = encoder.Node.Known()
+	}
+	if l.variants || (l.atomics && encoder.Offered&dialect.Transaction == 0) {
 		choices = chooseVariants(l, groups, encoder.Offered)
 	}
 	for g := 0; g < len(groups); g++ {
@@ -79,16 +81,17 @@ func (k *chunk) encode(l *ledger, groups []plan.Group, readOnlyConns, noteName b
 		}
 		start := len(k.Request)
 		switch {
-		case traits.Variants != 0 || traits.Atomic:
+		case choices != nil && (traits.Variants != 0 || traits.Atomic):
 			k.encodeVariant(l, members, &encoder, choices[g].As)
 		case members.Len > 1:
 			k.encodeMerged(l, members, traits)
 		default:
 			op := l.in.at(members.Head)
-			k.Request, _ = op.Append(k.Request)
-			k.Pausable = k.Pausable || (traits.Opaque && op.Pausable(0))
+			var commands int
+			k.Request, commands = op.Append(k.Request)
+			k.Pausable = k.Pausable || ((traits.Opaque || traits.Atomic) && op.Pausable(0))
 			k.items = append(k.items, members.Head)
-			k.addSpan(1, 0, 1)
+			k.addSpan(1, 0, commands)
 		}
 		if noteName {
 			k.noteName(resp.CommandName(k.Request[start:]))

@@ -59,6 +59,7 @@ type progress struct {
 	hashed      bool
 	severalKeys bool // some op has more than one
 	variants    bool // some op can be sent in several ways
+	atomics     bool // some op is an Atomic
 
 	tally  statusTally
 	causes causeSet
@@ -84,7 +85,8 @@ func (l *ledger) check() (writes int) {
 		item.Alone = traits.Merged == "" || op.TTL != 0
 		item.PrimaryOnly = traits.PrimaryOnly
 		l.severalKeys = l.severalKeys || op.HasMoreKeys()
-		l.variants = l.variants || traits.Variants != 0 || traits.Atomic
+		l.variants = l.variants || traits.Variants != 0
+		l.atomics = l.atomics || traits.Atomic
 		if traits.Writes {
 			writes++
 		}

@@ -225,7 +225,7 @@ func (m *matcher) matchAtomic(i int, as wire.Variant, sent bool) {
 		return
 	}
 
-	parts, f := m.matchParts(i, t)
+	parts, f := m.matchParts(i, &t)
 	whole := pack(replyParts, parts)
 	if f == nil {
 		m.ledger.results[i].Status = OK
@@ -238,7 +238,7 @@ func (m *matcher) matchAtomic(i int, as wire.Variant, sent bool) {
 
 // matchParts returns the results of an Atomic's parts, and its failure if it has one. A part
 // without a reply has the zero Result.
-func (m *matcher) matchParts(i int, t wire.Transaction) (parts []Result, f *failure) {
+func (m *matcher) matchParts(i int, t *wire.Transaction) (parts []Result, f *failure) {
 	node := m.chunk.Node
 	op := m.ledger.in.at(i)
 	first := refusal{traits: m.ledger.traits(i), notRun: t.Discarded || t.Replies != nil}

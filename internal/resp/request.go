@@ -27,8 +27,15 @@ func ArgSize(n int) int {
 
 // AppendInt appends n as one arg of a command.
 func AppendInt(request []byte, n int64) []byte {
-	var digits [20]byte
-	return AppendArg(request, strconv.AppendInt(digits[:0], n, 10))
+	if n < 0 || n >= 1e9 {
+		var digits [20]byte
+		return AppendArg(request, strconv.AppendInt(digits[:0], n, 10))
+	}
+	// The length has one digit, so the number can be written in place.
+	start := len(request) + len("$0\r\n")
+	request = strconv.AppendUint(append(request, "$0\r\n"...), uint64(n), 10)
+	request[start-len("0\r\n")] += byte(len(request) - start)
+	return append(request, '\r', '\n')
 }
 
 // AppendCommand appends a whole command.

@@ -17,7 +17,11 @@ func NewCommand(name, key string, args []any) Op {
 	if words != 1 && words != 2 {
 		return op.refused(errCommandName)
 	}
-	first, second, _ := bytes.Cut(lower, []byte(" "))
+	first := lower
+	var second []byte
+	if words == 2 {
+		first, second, _ = bytes.Cut(lower, []byte(" "))
+	}
 	class, known := knownCommands[string(lower)]
 	if known {
 		op.Kind = class.kind
