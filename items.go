@@ -33,14 +33,17 @@ func (in *input) at(i int) *wire.Op {
 	return &in.op
 }
 
+// key returns the key of op i. It does without at, so that it is inlined.
 func (in *input) key(i int) string {
-	if in.keys != nil {
+	switch {
+	case in.keys != nil:
 		return in.keys[i]
-	}
-	if in.items != nil {
+	case in.items != nil:
 		return in.items[i].Key
+	case in.ops != nil:
+		return in.ops[i].op.Key
 	}
-	return in.at(i).Key
+	return in.op.Key
 }
 
 // A ledger holds the items of one call and their results.

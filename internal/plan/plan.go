@@ -120,7 +120,8 @@ func (p *Planner) Plan(i int) bool {
 			role = AsNearest
 		}
 	}
-	p.Send(i, node, role)
+	r := p.routeTo(node, role) // Send is too large to be inlined, and this runs for every key.
+	p.Batch.Push(&p.Routes[r].Backlog, i)
 	return true
 }
 
