@@ -120,8 +120,7 @@ func (p *Planner) Plan(i int) bool {
 			role = AsNearest
 		}
 	}
-	r := p.routeTo(node, role) // Send is too large to be inlined, and this runs for every key.
-	p.Batch.Push(&p.Routes[r].Backlog, i)
+	p.Send(i, node, role)
 	return true
 }
 
