@@ -16,7 +16,7 @@
 // A lane with no connection takes over an idle one, though never that of the reads, and
 // otherwise waits for a dial. Lanes share a connection only if no other can be had in
 // time. A connection is asked for [maxAsked] bytes at once, and one on which a large reply
-// turns up leaves its lane, unless the node is behind anyway. That is the work of the [pool].
+// turns up leaves its lane, though later if the node is behind. That is the work of the [pool].
 // With go-redis's connections, a [borrower] gives each lane pipelines of its own instead.
 //
 // # When a chunk waits, and when it is shed
