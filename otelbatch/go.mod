@@ -6,7 +6,7 @@ require (
 	github.com/prometheus/client_golang v1.25.0
 	github.com/prometheus/common v0.72.0
 	github.com/redis/go-redis/v9 v9.24.1
-	github.com/redisbatch/redisbatch v0.0.0-20270102110713-ffe5495d5803
+	github.com/redisbatch/redisbatch v0.0.0-20270102111908-e4b9de79b721
 	github.com/stretchr/testify v1.12.1
 	go.opentelemetry.io/otel v1.48.0
 	go.opentelemetry.io/otel/metric v1.48.0
